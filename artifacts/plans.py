@@ -1,0 +1,74 @@
+"""A plan: the model lowered for one target. It names the weights that it needs, and holds none."""
+
+from dataclasses import dataclass
+
+import torch
+
+DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+
+# What every plan takes and gives. The sequences of a step lie end to end, unpadded.
+TOKEN_IDS = "token_ids"  # int32 [tokens]
+POSITIONS = "positions"  # int32 [tokens], each token's place in its sequence
+QUERY_STARTS = "query_starts"  # int32 [sequences + 1], where each sequence's tokens begin
+PAGE_TABLE = "page_table"  # int32 [sequences, table_width]
+LOGIT_ROWS = "logit_rows"  # int32 [outputs], the tokens whose logits are wanted
+LOGITS = "logits"  # [outputs, vocabulary]
+
+# A plan of standard ops only reads its caches. It gives each one's new rows as an output whose name ends in this,
+# [tokens, 2, kv_heads, head_dim], and every sequence of a step must bring the same number of tokens.
+NEW_ROWS = ".new"
+
+PLAN_FILE = "plan.json"
+ONNX_FILE = "model.onnx"
+ENGINE_FILE = "model.engine"
+PROGRAM_FILE = "program.json"
+
+
+@dataclass(frozen=True)
+class PlanKey:
+    target: str
+    arch: str | None
+    tp: int
+    dtype: str
+    kv_bits: int
+
+    def __str__(self) -> str:
+        return "-".join(filter(None, [self.target, self.arch, f"tp{self.tp}", self.dtype, f"kv{self.kv_bits}"]))
+
+    def path(self, file: str) -> str:
+        """Where one of this plan's files lies within the artifact."""
+        return f"plans/{self}/{file}"
+
+
+@dataclass(frozen=True)
+class Binding:
+    """How to make one of a plan's inputs from the artifact's tensors."""
+
+    layout: str  # a name in `lmkiln.plugins.layouts.LAYOUTS`
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One layer's page pool, [pages, 2, kv_heads, page_size, head_dim]: keys, then values."""
+
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    weights: dict[str, Binding]
+    caches: dict[str, Cache]
+    page_size: int  # tokens
+    max_tokens: int  # in one step
+    max_sequences: int  # in one step
+    probe_rows: tuple[int, ...]  # row counts that between them reach every kernel variant
+    max_pages: int | None = None  # where the target bounds a tensor's size
+
+    def pool_shape(self, cache: Cache, pages: int) -> tuple[int, ...]:
+        return (pages, 2, cache.kv_heads, self.page_size, cache.head_dim)
+
+
+def pages_for(tokens: int, page_size: int) -> int:
+    return -(-tokens // page_size)

@@ -1,0 +1,44 @@
+"""Token sequences with the logits that they must give."""
+
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+PROBES_FILE = "probes.safetensors"
+SKETCH_WIDTH = 509  # prime, so that no tile size lines up with it
+
+
+@dataclass(frozen=True)
+class Probe:
+    token_ids: list[int]
+    expected: Tensor  # float32 [tokens, SKETCH_WIDTH]
+
+
+def sketch(logits: Tensor) -> Tensor:
+    """Folds each row into a few sums. Every logit counts; a row's mean, which softmax ignores, does not."""
+    logits = logits.float()
+    centred = F.pad(logits - logits.mean(-1, keepdim=True), (0, -logits.shape[-1] % SKETCH_WIDTH))
+    return centred.unflatten(-1, (-1, SKETCH_WIDTH)).sum(-2).cpu()
+
+
+def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Relative distance per row, which sees a wrong size as well as a wrong direction. NaN counts as infinite."""
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def encode_probes(probes: list[Probe], kv_bits: int = 16) -> bytes:
+    tensors = {}
+    for index, probe in enumerate(probes):
+        tensors[f"{index}.token_ids"] = torch.tensor(probe.token_ids, dtype=torch.int32)
+        tensors[f"{index}.kv{kv_bits}"] = probe.expected.contiguous()
+    return safetensors.torch.save(tensors)
+
+
+def decode_probes(content: bytes, kv_bits: int) -> list[Probe]:
+    tensors = safetensors.torch.load(content)
+    count = sum(name.endswith(".token_ids") for name in tensors)
+    return [Probe(tensors[f"{index}.token_ids"].tolist(), tensors[f"{index}.kv{kv_bits}"]) for index in range(count)]

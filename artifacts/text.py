@@ -1,0 +1,14 @@
+"""What travels with the weights so that text goes in and comes out as the model's makers meant."""
+
+from dataclasses import dataclass, field
+
+TOKENIZER_FILE = "tokenizer.json"  # the checkpoint's own, unchanged
+TEXT_FILE = "text.json"
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    end_ids: tuple[int, ...] = ()
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)  # such as `bos_token`, for the template
+    generation: dict[str, float] = field(default_factory=dict)  # the checkpoint's sampling defaults

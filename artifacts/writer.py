@@ -1,0 +1,101 @@
+"""Writes an artifact's files, noting each one's checksum for the manifest."""
+
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lmkiln.artifacts import records
+from lmkiln.artifacts.manifest import MANIFEST_FILE, FileEntry, Manifest
+
+GRAPH_FILE = "graph.onnx"
+WEIGHTS_FOLDER = "weights"
+SHARD_BYTES = 1 << 30  # small enough that a load checks several at once
+
+_SAFETENSORS_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8"}
+
+
+@dataclass(frozen=True)
+class PendingTensor:
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    load: Callable[[], Tensor]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    offset: int
+
+
+class ArtifactWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.files: dict[str, FileEntry] = {}
+
+    def add(self, name: str, content: bytes) -> None:
+        self._write(name, [content])
+
+    def add_weights(self, tensors: Sequence[PendingTensor]) -> dict[str, Location]:
+        """Writes safetensors shards one tensor at a time; the library's own writer needs a whole shard in memory."""
+        locations = {}
+        for index, shard in enumerate(_split_into_shards(tensors)):
+            file = f"{WEIGHTS_FOLDER}/{index:05}.safetensors"
+            shard.sort(key=lambda tensor: -tensor.dtype.itemsize)  # keeps every tensor aligned
+            offsets = [0, *itertools.accumulate(tensor.size for tensor in shard)]
+            header = _safetensors_header(shard, offsets)
+            self._write(file, itertools.chain([header], map(_bytes_of, shard)))
+            locations |= {tensor.name: Location(file, len(header) + offsets[i]) for i, tensor in enumerate(shard)}
+        return locations
+
+    def finish(self, manifest: Manifest) -> None:
+        (self._folder / MANIFEST_FILE).write_bytes(records.encode(manifest, indent=2))
+
+    def _write(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        path = self._folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        digest = hashlib.sha256()
+        with path.open("wb") as file:
+            for piece in pieces:
+                digest.update(piece)
+                file.write(piece)
+            self.files[name] = FileEntry(file.tell(), digest.hexdigest())
+
+
+def _split_into_shards(tensors: Sequence[PendingTensor]) -> Iterator[list[PendingTensor]]:
+    shard: list[PendingTensor] = []
+    size = 0
+    for tensor in tensors:
+        if shard and size + tensor.size > SHARD_BYTES:
+            yield shard
+            shard, size = [], 0
+        shard.append(tensor)
+        size += tensor.size
+    yield shard
+
+
+def _safetensors_header(shard: list[PendingTensor], offsets: list[int]) -> bytes:
+    entries = {
+        tensor.name: {"dtype": _SAFETENSORS_TYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        for tensor, span in zip(shard, itertools.pairwise(offsets), strict=True)
+    }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _bytes_of(pending: PendingTensor) -> memoryview:
+    tensor = pending.load()
+    assert (tensor.dtype, tuple(tensor.shape)) == (pending.dtype, pending.shape), pending.name
+    return tensor.cpu().contiguous().view(torch.uint8).numpy().data

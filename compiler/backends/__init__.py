@@ -1,0 +1,1 @@
+"""Lowers a fused graph to a plan, from shapes alone."""

@@ -1,0 +1,25 @@
+"""What every backend offers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from lmkiln.artifacts.plans import Plan, PlanKey
+from lmkiln.compiler.ir.evaluator import Progress
+from lmkiln.compiler.ir.fused import Fused
+
+
+@dataclass(frozen=True)
+class Lowered:
+    plan: Plan
+    files: dict[str, bytes]
+    ops: dict[str, int]  # how many of each op or plugin it holds
+    built_with: dict[str, str]  # library -> version
+
+
+@dataclass(frozen=True)
+class Backend:
+    fusions: frozenset[type[Fused]]
+    check: Callable[[ir.Graph, PlanKey], None]  # refuses, before the long work, whatever `lower` could not do
+    lower: Callable[[ir.Graph, PlanKey, int, Progress], Lowered]  # the int is the longest context

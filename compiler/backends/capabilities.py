@@ -1,0 +1,91 @@
+"""What each target can do. Compile refuses from this table, and the tests and the docs are held to it."""
+
+import importlib
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lmkiln.artifacts.plans import PlanKey
+from lmkiln.compiler.backends.base import Backend
+from lmkiln.errors import UsageError
+from lmkiln.plugins.architectures import ARCHITECTURES, local_architecture, local_gpu
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    dtypes: tuple[str, ...]  # `auto` takes the first, unless the checkpoint and the card both have bfloat16
+    architectures: tuple[str, ...] = ()
+    default_architectures: tuple[str, ...] = ()  # where there is no card to ask
+    tp: tuple[int, ...] = (1,)
+    kv_bits: tuple[int, ...] = (16,)
+
+
+TARGETS = {
+    "cuda": Capabilities(("float16", "bfloat16"), tuple(ARCHITECTURES), ("sm_80", "sm_86", "sm_90")),
+    "tensorrt": Capabilities(("float16", "bfloat16"), tuple(ARCHITECTURES), ("sm_86",)),
+    "onnx": Capabilities(("float32", "float16")),
+}
+
+
+def backend_for(key: PlanKey) -> Backend:
+    backend: Backend = importlib.import_module(f"lmkiln.compiler.backends.{key.target}").BACKEND
+    return backend
+
+
+def plan_keys(
+    targets: Sequence[str],
+    architectures: Sequence[str],
+    degrees: Sequence[int],
+    kv_bits: Sequence[int],
+    dtype: str,
+    checkpoint_dtype: str,
+) -> list[PlanKey]:
+    """Every combination asked for, with each `auto` settled."""
+    automatic = "cuda" if architectures or local_gpu() else "onnx"
+    targets = [automatic if target == "auto" else target for target in targets]
+    for target in targets:
+        if target not in TARGETS:
+            raise UsageError(f"There is no target {target!r}. Choose from: auto, {', '.join(TARGETS)}.")
+    if architectures and not any(TARGETS[target].architectures for target in targets):
+        raise UsageError(f"--arch names a GPU architecture, which the {targets[0]} target does not take.")
+
+    keys = []
+    for target in dict.fromkeys(targets):
+        can = TARGETS[target]
+        for arch, tp, bits in itertools.product(_architectures(target, architectures), degrees, kv_bits or can.kv_bits):
+            _require(target, "--tp", tp, can.tp)
+            _require(target, "--kv-bits", bits, can.kv_bits)
+            keys.append(PlanKey(target, arch, tp, _settle_dtype(target, arch, dtype, checkpoint_dtype), bits))
+    return list(dict.fromkeys(keys))
+
+
+def _architectures(target: str, requested: Sequence[str]) -> Sequence[str | None]:
+    can = TARGETS[target]
+    if not can.architectures:
+        return [None]
+    for arch in requested:
+        _require(target, "--arch", arch, can.architectures)
+    if requested:
+        return requested
+    if local_gpu():
+        return [local_architecture().name]
+    log.warning("No GPU here and no --arch: building %s for %s.", target, ", ".join(can.default_architectures))
+    return can.default_architectures
+
+
+def _settle_dtype(target: str, arch: str | None, requested: str, checkpoint_dtype: str) -> str:
+    lacks_bfloat16 = arch is not None and not ARCHITECTURES[arch].has_bfloat16
+    offered = [dtype for dtype in TARGETS[target].dtypes if not (dtype == "bfloat16" and lacks_bfloat16)]
+    if requested == "auto":
+        return "bfloat16" if checkpoint_dtype == "bfloat16" and "bfloat16" in offered else offered[0]
+    _require(f"{target} ({arch})" if arch else target, "--dtype", requested, offered)
+    return requested
+
+
+def _require(target: str, flag: str, value: Any, offered: Sequence[Any]) -> None:
+    if value not in offered:
+        raise UsageError(f"The {target} target has no {flag} {value}. It has: {', '.join(map(str, offered))}.")

@@ -1,0 +1,49 @@
+"""A family is a row in this table. The decoder itself is written once, in `decoder.py`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# Our name -> the checkpoint's, without `.weight` or `.bias`. Several names are stacked along the outputs.
+_LLAMA_NAMES = {
+    "embedding": ("model.embed_tokens",),
+    "attention_norm": ("model.layers.{}.input_layernorm",),
+    "qkv": tuple(f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"),
+    "q_norm": ("model.layers.{}.self_attn.q_norm",),
+    "k_norm": ("model.layers.{}.self_attn.k_norm",),
+    "o": ("model.layers.{}.self_attn.o_proj",),
+    "mlp_norm": ("model.layers.{}.post_attention_layernorm",),
+    "gate_up": ("model.layers.{}.mlp.gate_proj", "model.layers.{}.mlp.up_proj"),
+    "down": ("model.layers.{}.mlp.down_proj",),
+    "norm": ("model.norm",),
+    "head": ("lm_head",),
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str  # the class that `config.json` names
+    defaults: Mapping[str, Any]  # what transformers assumes for a key that is absent
+    biases: Mapping[str, str | bool]  # linear -> the config key that switches its bias on, or True for always
+    qk_norm: bool = False
+    names: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: _LLAMA_NAMES)
+
+
+FAMILIES = {
+    "llama": Family(
+        "LlamaForCausalLM",
+        defaults={"max_position_embeddings": 2048},
+        biases={"qkv": "attention_bias", "o": "attention_bias", "gate_up": "mlp_bias", "down": "mlp_bias"},
+    ),
+    "qwen2": Family(
+        "Qwen2ForCausalLM",
+        defaults={"max_position_embeddings": 32768, "num_key_value_heads": 32},
+        biases={"qkv": True},
+    ),
+    "qwen3": Family(
+        "Qwen3ForCausalLM",
+        defaults={"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
+        biases={"qkv": "attention_bias", "o": "attention_bias"},
+        qk_norm=True,
+    ),
+}

@@ -1,0 +1,125 @@
+"""Runs a graph with the ops' reference implementations, holding one block's weights at a time.
+
+It calibrates the passes and is the oracle for every backend.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from lmkiln.artifacts import plans
+from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of, weight_of
+from lmkiln.errors import UsageError
+
+Block = list[ir.Node]
+Observer = Callable[[ir.Node, list[Tensor]], None]
+Progress = Callable[[float], None]  # takes the share of the work that is done
+
+_BATCH_TOKENS = 1024
+
+
+def split_into_blocks(graph: ir.Graph) -> list[Block]:
+    """Cuts wherever a single activation is alive: around each attention and each feed-forward block."""
+    blocks: list[Block] = [[]]
+    waiting: dict[ir.Value, set[ir.Node]] = {}
+    for node in graph:
+        blocks[-1].append(node)
+        waiting = {value: readers - {node} for value, readers in waiting.items() if readers - {node}}
+        waiting |= {value: set(value.consumers()) for value in node.outputs}
+        if len(waiting) == 1:
+            blocks.append([])
+    return [block for block in blocks if block]
+
+
+class Evaluator:
+    """Carries whole sequences through a graph, block by block.
+
+    With a 16-bit `precision`, weights and activations are rounded to it, which shows what that dtype costs.
+    """
+
+    def __init__(
+        self, sequences: Sequence[Sequence[int]], device: torch.device, precision: torch.dtype = torch.float32
+    ) -> None:
+        self._device = device
+        self._precision = precision
+        self._steps = [_step_inputs(batch, device) for batch in _batches(sequences)]
+        self._hidden: list[Tensor | None] = [None] * len(self._steps)
+
+    def advance(self, block: Block, observe: Observer | None = None) -> None:
+        for index, output in enumerate(self._outputs(block, observe)):
+            self._hidden[index] = output
+
+    def logits(self, graph: ir.Graph, progress: Progress = lambda share: None) -> Iterator[Tensor]:
+        """float32 [tokens, vocabulary] for each sequence in turn."""
+        *body, head = split_into_blocks(graph)
+        for done, block in enumerate(body, start=1):
+            self.advance(block)
+            progress(done / len(body))
+        for step, output in zip(self._steps, self._outputs(head, None), strict=True):
+            yield from output.split(step[plans.QUERY_STARTS].diff().tolist())
+
+    def _outputs(self, block: Block, observe: Observer | None) -> Iterator[Tensor]:
+        operands = {value for node in block for value in inputs_of(node)}
+        weights = {value: self._load(value) for value in operands if value.is_initializer()}
+        for step, hidden in zip(self._steps, self._hidden, strict=True):
+            values = dict(weights)
+            for node in block:
+                for value in inputs_of(node):
+                    if value not in values:
+                        values[value] = self._feed(value, step, hidden)
+                inputs = [values[value] for value in inputs_of(node)]
+                if observe:
+                    observe(node, inputs)
+                values |= zip(node.outputs, map(self._round, op_of(node).reference(*inputs)), strict=True)
+            output = values[block[-1].outputs[-1]]
+            if not output.sum().isfinite():
+                raise self._not_finite(values)
+            yield output
+
+    def _load(self, value: ir.Value) -> Tensor:
+        tensor = weight_of(value).load().to(self._device)
+        return tensor.to(self._precision).float() if tensor.is_floating_point() else tensor
+
+    def _feed(self, value: ir.Value, step: dict[str, Tensor], hidden: Tensor | None) -> Tensor:
+        if not value.is_graph_input():
+            assert hidden is not None
+            return hidden
+        if value.name in step:
+            return step[name_of(value)]
+        _, pair, kv_heads, _, head_dim = shape_of(value)  # a cache: one page per sequence
+        longest = int(step[plans.POSITIONS].max()) + 1
+        return torch.zeros(len(step[plans.PAGE_TABLE]), pair, kv_heads, longest, head_dim, device=self._device)
+
+    def _round(self, activation: Tensor) -> Tensor:
+        return activation.to(self._precision).float()
+
+    def _not_finite(self, values: dict[ir.Value, Tensor]) -> UsageError:
+        culprit = next((value for value, tensor in values.items() if not tensor.isfinite().all()), [*values][-1])
+        if self._precision == torch.float16:
+            return UsageError(f"{culprit.name} overflows float16. Compile with --dtype bfloat16 or float32.")
+        return UsageError(f"{culprit.name} holds NaN or infinite values. The checkpoint may be damaged.")
+
+
+def _batches(sequences: Sequence[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
+    batch: list[Sequence[int]] = []
+    for sequence in sequences:
+        if batch and sum(map(len, batch)) + len(sequence) > _BATCH_TOKENS:
+            yield batch
+            batch = []
+        batch.append(sequence)
+    yield batch
+
+
+def _step_inputs(sequences: list[Sequence[int]], device: torch.device) -> dict[str, Tensor]:
+    starts = [0, *itertools.accumulate(map(len, sequences))]
+    inputs = {
+        plans.TOKEN_IDS: [token for sequence in sequences for token in sequence],
+        plans.POSITIONS: [position for sequence in sequences for position in range(len(sequence))],
+        plans.QUERY_STARTS: starts,
+        plans.PAGE_TABLE: [[page] for page in range(len(sequences))],
+        plans.LOGIT_ROWS: list(range(starts[-1])),
+    }
+    return {name: torch.tensor(values, device=device) for name, values in inputs.items()}

@@ -1,0 +1,25 @@
+"""Compile a Hugging Face language model once, and run it, checked, on many machines.
+
+The names in `__all__` are the whole public API. Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lmkiln.errors import CheckError, Error, UsageError
+
+if TYPE_CHECKING:
+    from lmkiln.api import compile, load
+    from lmkiln.runtime.engine import Completion, Engine
+
+__version__ = "0.1.0"
+__all__ = ["CheckError", "Completion", "Engine", "Error", "UsageError", "compile", "load"]
+
+# Importing torch takes seconds, which `lmkiln --help` should not pay.
+_LAZY = {"compile": "api", "load": "api", "Completion": "runtime.engine", "Engine": "runtime.engine"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'lmkiln' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"lmkiln.{_LAZY[name]}"), name)

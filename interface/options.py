@@ -1,0 +1,62 @@
+"""The settings of a compile, checked before any work starts. This module stays light, for the CLI's sake."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmkiln.errors import UsageError
+
+QUANTISATIONS = ("none", "awq")
+DTYPES = ("auto", "float16", "bfloat16", "float32")
+CALIBRATION_SAMPLES = 32
+CALIBRATION_SEQLEN = 512
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """Each field is a flag of `lmkiln compile`. None and () stand for the default."""
+
+    quant: str = "none"
+    group_size: int | None = None
+    dtype: str = "auto"
+    target: tuple[str, ...] = ()
+    arch: tuple[str, ...] = ()
+    tp: tuple[int, ...] = ()
+    kv_bits: tuple[int, ...] = ()
+    session_len: int | None = None
+    calib: Path | None = None
+    calib_samples: int | None = None
+    calib_seqlen: int | None = None
+    random_weights: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in (("quant", QUANTISATIONS), ("dtype", DTYPES)):
+            if getattr(self, name) not in choices:
+                raise UsageError(
+                    f"There is no {_flag(name)} {getattr(self, name)!r}. Choose from: {', '.join(choices)}."
+                )
+        for name in ("group_size", "session_len", "calib_samples", "calib_seqlen"):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise UsageError(f"{_flag(name)} must be a positive integer, not {value!r}.")
+        if self.group_size not in (None, 32, 64, 128):
+            raise UsageError(f"--group-size must be 32, 64 or 128, not {self.group_size}.")
+        if self.group_size and self.quant == "none":
+            raise UsageError("--group-size has no effect without --quant awq.")
+        for name in ("calib", "calib_samples", "calib_seqlen"):
+            if getattr(self, name) is not None and self.quant == "none":
+                raise UsageError(f"{_flag(name)} has no effect without --quant awq.")
+
+    @classmethod
+    def of(cls, **given: Any) -> "CompileOptions":
+        """Takes a single value, or None, where a flag can repeat."""
+        for name in ("target", "arch", "tp", "kv_bits"):
+            value = given.get(name)
+            given[name] = tuple(value) if isinstance(value, list | tuple) else () if value is None else (value,)
+        if given.get("calib") is not None:
+            given["calib"] = Path(given["calib"])
+        return cls(**given)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,53 @@
+"""Finds where a per-channel scale on a linear's input can be folded into the weights that make that input."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from lmkiln.compiler.ir.graph import inputs_of, shape_of, sole_producer
+from lmkiln.compiler.ir.ops import Linear, PagedAttention, RMSNorm, Split, SwiGLU
+
+
+@dataclass(frozen=True)
+class Site:
+    """Dividing `rows` of each of `weights` by s divides the linear's input channel c by s[source[c]]."""
+
+    weights: list[ir.Value]
+    rows: slice
+    source: Tensor  # int64 [input channels]
+
+    def pool(self, per_channel: Tensor) -> Tensor:
+        """The mean over the channels that share a row: under GQA, one row of V feeds several query heads."""
+        source = self.source.to(per_channel.device)
+        pooled = per_channel.new_zeros(self.rows.stop - self.rows.start)
+        return pooled.index_add_(0, source, per_channel) * (len(pooled) / len(source))
+
+
+def find_site(linear: ir.Node) -> Site | None:
+    x = inputs_of(linear)[0]
+    width = shape_of(x)[1]
+    channels = torch.arange(width)
+
+    if norm := sole_producer(x, RMSNorm):
+        gain = inputs_of(norm)[1]
+        [length] = shape_of(gain)
+        return _site([gain], 0, length, channels % length)
+
+    if (swiglu := sole_producer(x, SwiGLU)) and (gate_up := sole_producer(inputs_of(swiglu)[0], Linear)):
+        return _site(inputs_of(gate_up)[1:], width, width, channels)
+
+    if attention := sole_producer(x, PagedAttention):
+        v, cache = inputs_of(attention)[2:4]
+        if (split := sole_producer(v, Split)) and (qkv := sole_producer(inputs_of(split)[0], Linear)):
+            v_width, head_dim = shape_of(v)[1], shape_of(cache)[-1]
+            first_row = sum(shape_of(part)[1] for part in split.outputs[: v.index()])
+            kv_head = channels // head_dim // (width // v_width)
+            return _site(inputs_of(qkv)[1:], first_row, v_width, kv_head * head_dim + channels % head_dim)
+    return None
+
+
+def _site(weights: list[ir.Value], first_row: int, rows: int, source: Tensor) -> Site | None:
+    shared = any(len(weight.uses()) > 1 for weight in weights)
+    return None if shared else Site(weights, slice(first_row, first_row + rows), source)

@@ -1,0 +1,91 @@
+"""The NVIDIA architectures that the kernels are built for."""
+
+from dataclasses import dataclass
+
+import torch
+
+from lmkiln.errors import UsageError
+
+_KIB = 1024
+
+
+@dataclass(frozen=True)
+class Architecture:
+    number: int  # ten times the compute capability
+    cards: str
+    shared_bytes: int  # the most that one block may ask for
+    processors: int  # on a typical card; it shapes the grids, and any card runs them correctly
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.number}"
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.number >= 80
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.number >= 90
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.number == 90
+
+    @property
+    def compiler_target(self) -> str:
+        return f"{self.name}a" if self.has_wgmma else self.name
+
+
+ARCHITECTURES = {
+    architecture.name: architecture
+    for architecture in (
+        Architecture(75, "T4, RTX 20", 64 * _KIB, 40),
+        Architecture(80, "A100, A30", 163 * _KIB, 108),
+        Architecture(86, "A10, A40, RTX 30", 99 * _KIB, 72),
+        Architecture(89, "L4, L40, RTX 40", 99 * _KIB, 128),
+        Architecture(90, "H100, H200", 227 * _KIB, 132),
+        Architecture(100, "B200", 227 * _KIB, 148),
+        Architecture(120, "RTX 50", 99 * _KIB, 170),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    number: int
+    shared_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.name} (sm_{self.number})"
+
+    def runs(self, architecture: Architecture) -> bool:
+        """Machine code runs on later minor versions of its own generation, if they have the shared memory."""
+        same_generation = self.number // 10 == architecture.number // 10
+        return same_generation and self.number >= architecture.number and self.shared_bytes >= architecture.shared_bytes
+
+
+def local_gpu() -> Gpu | None:
+    """torch's current device, if it has one."""
+    if not torch.cuda.is_available():
+        return None
+    card = torch.cuda.get_device_properties()
+    return Gpu(card.name, 10 * card.major + card.minor, card.shared_memory_per_block_optin)
+
+
+def local_architecture() -> Architecture:
+    gpu = local_gpu()
+    for architecture in reversed(ARCHITECTURES.values()):
+        if gpu and gpu.runs(architecture):
+            return architecture
+    raise UsageError(f"lmkiln has no kernels for {gpu}, only for {', '.join(ARCHITECTURES)}. Use --target onnx.")
+
+
+def gpu_obstacle(arch: str | None) -> str | None:
+    """Why machine code for `arch` cannot run here, if it cannot."""
+    if (gpu := local_gpu()) is None:
+        return "it needs an NVIDIA GPU, and " + ("none is visible" if torch.version.cuda else "this torch is CPU-only")
+    if arch not in ARCHITECTURES or not gpu.runs(ARCHITECTURES[arch]):
+        return f"it was built for {arch}, and this GPU is {gpu}"
+    return None

@@ -1,0 +1,1 @@
+"""CUDA C++ sources. Each is compiled behind a prelude of constants, which its first comment lists."""

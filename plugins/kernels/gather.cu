@@ -1,0 +1,11 @@
+// out[i] = table[rows[i]], one block per row.
+// Constants: WIDTH, THREADS.
+#include "common.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS) gather(const Vector* table, const int* rows, Vector* out) {
+  constexpr long long VECTORS = WIDTH / 8;
+  start_next_kernel();
+  wait_for_earlier_kernels();
+  const Vector* source = table + rows[blockIdx.x] * VECTORS;
+  for (int i = threadIdx.x; i < VECTORS; i += THREADS) out[blockIdx.x * VECTORS + i] = source[i];
+}

@@ -1,0 +1,101 @@
+// Where heads lie, in a row of QKV and in the cache, and how Q and K are normalised and turned.
+// Constants: HEADS, KV_HEADS, HEAD_DIM, PAGE, FREQUENCIES, NORMALISED, EPSILON.
+#pragma once
+#include "common.cuh"
+
+constexpr int GROUP = HEADS / KV_HEADS;  // the query heads that share a KV head
+constexpr int HEAD_VECTORS = HEAD_DIM / 8;
+
+struct Head {
+  Vector vectors[HEAD_VECTORS];
+};
+
+struct QkvRow {
+  Head q[HEADS], k[KV_HEADS], v[KV_HEADS];
+};
+
+struct Page {
+  Head keys[KV_HEADS][PAGE], values[KV_HEADS][PAGE];
+};
+
+// The last sequence whose `start(sequence)` is at most `place`.
+template <typename Start>
+INLINE int find_sequence(int sequences, int place, Start start) {
+  int low = 0, high = sequences - 1;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    if (start(middle) <= place) low = middle;
+    else high = middle - 1;
+  }
+  return low;
+}
+
+// A head spread over a warp, so that each lane holds the columns that turn into one another.
+struct SpreadHead {
+  static constexpr int HALF_PAIRS = HEAD_DIM / 4, PER_LANE = ceil_div(HALF_PAIRS, 32);
+  Pair pairs[PER_LANE][2] = {};
+
+  template <typename Action>
+  static INLINE void for_each(Action action) {
+    UNROLL for (int i = 0; i < PER_LANE; ++i)
+      if (const int pair = 32 * i + threadIdx.x % 32; pair < HALF_PAIRS) action(i, pair);
+  }
+
+  INLINE void load(const Head& head) {
+    const Pair* source = reinterpret_cast<const Pair*>(&head);
+    for_each([&](int i, int pair) { pairs[i][0] = source[pair], pairs[i][1] = source[HALF_PAIRS + pair]; });
+  }
+
+  INLINE void store(Head& head) const {
+    Pair* destination = reinterpret_cast<Pair*>(&head);
+    for_each([&](int i, int pair) { destination[pair] = pairs[i][0], destination[HALF_PAIRS + pair] = pairs[i][1]; });
+  }
+};
+
+// The rotary angles of one position.
+struct Rotation {
+  float2 cosines[SpreadHead::PER_LANE] = {}, sines[SpreadHead::PER_LANE] = {};
+
+  INLINE Rotation(int position) {
+    SpreadHead::for_each([&](int i, int pair) {
+      sine_and_cosine(__fmul_rn(position, FREQUENCIES[2 * pair]), sines[i].x, cosines[i].x);
+      sine_and_cosine(__fmul_rn(position, FREQUENCIES[2 * pair + 1]), sines[i].y, cosines[i].y);
+    });
+  }
+
+  // The fast instructions are accurate only within one turn, so whole turns go first, with 2 pi in two parts.
+  static INLINE void sine_and_cosine(float angle, float& sine, float& cosine) {
+    const float turns = rintf(angle * 0.15915494f);
+    __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &sine, &cosine);
+  }
+
+  // Normalises with `gain` if the model does, then turns. The whole warp must call it.
+  INLINE void apply(SpreadHead& head, const SpreadHead& gain) const {
+    float scale = 1;
+    if (NORMALISED) {
+      float squares = 0;
+      UNROLL for (int i = 0; i < 2 * SpreadHead::PER_LANE; ++i) {
+        const float2 x = to_floats(head.pairs[i / 2][i % 2]);
+        squares += x.x * x.x + x.y * x.y;
+      }
+      scale = rsqrtf(lane_sum(squares) / HEAD_DIM + EPSILON);
+    }
+    UNROLL for (int i = 0; i < SpreadHead::PER_LANE; ++i) {
+      float2 x[2];
+      UNROLL for (int half = 0; half < 2; ++half) {
+        x[half] = to_floats(head.pairs[i][half]);
+        const float2 factor = to_floats(gain.pairs[i][half]);
+        if (NORMALISED) x[half] = {x[half].x * scale * factor.x, x[half].y * scale * factor.y};
+      }
+      const float2 c = cosines[i], s = sines[i];
+      head.pairs[i][0] = to_pair(x[0].x * c.x - x[1].x * s.x, x[0].y * c.y - x[1].y * s.y);
+      head.pairs[i][1] = to_pair(x[1].x * c.x + x[0].x * s.x, x[1].y * c.y + x[0].y * s.y);
+    }
+  }
+};
+
+INLINE SpreadHead load_gain(const Head* gain) {
+  SpreadHead spread;
+  if (NORMALISED) spread.load(*gain);
+  return spread;
+}

@@ -1,0 +1,140 @@
+// W4A16 on `mma`, for every architecture. The grid is (row blocks, feature blocks, SPLITS).
+// Constants: those of w4a16.cuh, TEAM_WARPS, TEAMS, SPLITS, STAGES, BLOCKS_PER_SM.
+//
+// Few rows give too few output tiles to fill the card, so the inputs are divided as well: among the teams of a
+// block, and among SPLITS blocks. A team is TEAM_WARPS warps side by side with a copy pipeline of their own.
+//
+//   chunks ->  | team 0 | team 1 | team 0 | team 1 | team 0 | ...
+//              |     split 0     |     split 1     |     split 0 ...
+#include "w4a16.cuh"
+
+constexpr int TEAM_THREADS = 32 * TEAM_WARPS;
+constexpr int THREADS = TEAMS * TEAM_THREADS;
+constexpr int BLOCK_TILES = TEAM_WARPS * TILES;
+constexpr int BLOCK_FEATURES = 16 * BLOCK_TILES;
+
+struct Stage {
+  Record weights[BLOCK_TILES];
+  Vector x[ROWS][CHUNK / 8 + 1];  // padded, so that `load_matrices` meets no bank twice
+};
+
+union Shared {
+  Stage stages[TEAMS][STAGES];
+  PartialSums<BLOCK_FEATURES> partials[TEAMS];
+};
+static_assert((TEAMS * SPLITS > 1 ? sizeof(Shared) : sizeof(Shared::stages)) <= SHARED_BYTES);
+
+INLINE void copy_weights(Stage& stage, const Record* weights, int chunk) {
+  constexpr int VECTORS = sizeof(Stage::weights) / 16;
+  const int first_tile = blockIdx.y * BLOCK_TILES;
+  const int present = (FEATURE_TILES - first_tile) * int(sizeof(Record) / 16);
+  const Vector* source = reinterpret_cast<const Vector*>(weights + chunk * FEATURE_TILES + first_tile);
+  UNROLL for (int base = 0; base < VECTORS; base += TEAM_THREADS) {
+    const int i = base + threadIdx.x % TEAM_THREADS;
+    if (base + TEAM_THREADS <= VECTORS || i < VECTORS)
+      copy_async(reinterpret_cast<Vector*>(stage.weights) + i, source + i, FEATURE_TILES % BLOCK_TILES == 0 || i < present);
+  }
+}
+
+INLINE void copy_inputs(Stage& stage, const Scalar* x, int rows, int chunk) {
+  constexpr int ROWS_AT_ONCE = TEAM_THREADS / 16;
+  const int vector = threadIdx.x % 16, column = chunk * CHUNK + 8 * vector;
+  UNROLL for (int base = 0; base < ROWS; base += ROWS_AT_ONCE) {
+    const int row = base + threadIdx.x % TEAM_THREADS / 16;
+    if (base + ROWS_AT_ONCE <= ROWS || row < ROWS)
+      copy_async(&stage.x[row][vector], x + row * DEPTH + column, row < rows && (DEPTH % CHUNK == 0 || column < DEPTH));
+  }
+}
+
+INLINE void multiply(Accumulators (&sums)[TILES], const Stage& stage, int first_tile) {
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    Codes codes[TILES];
+    UNROLL for (int tile = 0; tile < TILES; ++tile) codes[tile].load(stage.weights[first_tile + tile], half);
+    UNROLL for (int step = 0; step < 4; step += 2) {
+      Pair weights[2][TILES][4];
+      UNROLL for (int i = 0; i < 2; ++i)
+        UNROLL for (int tile = 0; tile < TILES; ++tile) codes[tile].unpack(weights[i][tile], step + i);
+      UNROLL for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile) {
+        Pair x[4];  // 8 rows by 32 inputs; with fewer rows than that, they repeat
+        load_matrices(x, &stage.x[8 * row_tile + lane % (ROWS < 8 ? ROWS : 8)][8 * half + 2 * step + lane / 8]);
+        UNROLL for (int i = 0; i < 2; ++i)
+          UNROLL for (int tile = 0; tile < TILES; ++tile)
+            mma(sums[tile][row_tile], weights[i][tile], x[2 * i], x[2 * i + 1]);
+      }
+    }
+  }
+}
+
+// Adds up the teams' sums, then the splits', and stores them.
+INLINE void reduce(const Shared& shared, const Output& output, Workspace* workspace) {
+  constexpr int PAIRS = ROWS * BLOCK_FEATURES / 2;
+  const int first_row = blockIdx.x * ROWS, block = blockIdx.y * gridDim.x + blockIdx.x;
+  float2* exchange = reinterpret_cast<float2*>(workspace->partials) + block * SPLITS * PAIRS;
+  const auto for_each_pair = [&](auto action) {
+    _Pragma("unroll 4") for (int i = threadIdx.x; i < PAIRS; i += THREADS)
+      if (const int row = 2 * i / BLOCK_FEATURES; first_row + row < output.rows) action(i, row, 2 * i % BLOCK_FEATURES);
+  };
+
+  for_each_pair([&](int i, int row, int feature) {
+    float2 total = {};
+    UNROLL for (int team = 0; team < TEAMS; ++team) {
+      const float2 part = *reinterpret_cast<const float2*>(&shared.partials[team].sums[row][feature]);
+      total = {total.x + part.x, total.y + part.y};
+    }
+    if (SPLITS == 1) output.store(first_row + row, blockIdx.y * BLOCK_FEATURES + feature, total);
+    else exchange[blockIdx.z * PAIRS + i] = total;
+  });
+  if (SPLITS == 1 || !last_to_arrive(&workspace->arrivals[block], SPLITS)) return;
+
+  for_each_pair([&](int i, int row, int feature) {
+    float2 total = {};
+    UNROLL for (int split = 0; split < SPLITS; ++split) {
+      const float2 part = exchange[split * PAIRS + i];
+      total = {total.x + part.x, total.y + part.y};
+    }
+    output.store(first_row + row, blockIdx.y * BLOCK_FEATURES + feature, total);
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    w4a16_mma(const Scalar* x, const Record* weights, const Pair* bias, Scalar* out, Workspace* workspace, int rows) {
+  constexpr int STRIDE = SPLITS * TEAMS;
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  const int team = threadIdx.x / TEAM_THREADS, first_tile = threadIdx.x % TEAM_THREADS / 32 * TILES;
+  const int first_chunk = blockIdx.z * TEAMS + team, first_row = blockIdx.x * ROWS;
+  Stage* stages = shared.stages[team];
+  x += 1ll * first_row * DEPTH;
+  const auto team_barrier = [&] { TEAM_WARPS == 1 ? __syncwarp() : named_barrier(1 + team, TEAM_THREADS); };
+
+  // The weights do not depend on earlier kernels, so the pipeline fills with them while those still run.
+  start_next_kernel();
+  UNROLL for (int i = 0; i < STAGES; ++i)
+    if (const int chunk = first_chunk + i * STRIDE; chunk < CHUNKS) copy_weights(stages[i], weights, chunk);
+  wait_for_earlier_kernels();
+  UNROLL for (int i = 0; i < STAGES; ++i) {
+    if (const int chunk = first_chunk + i * STRIDE; chunk < CHUNKS) copy_inputs(stages[i], x, rows - first_row, chunk);
+    commit_copies();
+  }
+
+  Accumulators sums[TILES] = {};
+  _Pragma("unroll 1") for (int chunk = first_chunk, slot = 0; chunk < CHUNKS; chunk += STRIDE) {
+    wait_for_copies<STAGES - 1>();
+    team_barrier();
+    multiply(sums, stages[slot], first_tile);
+    if (const int next = chunk + STAGES * STRIDE; next < CHUNKS) {
+      team_barrier();
+      copy_weights(stages[slot], weights, next);
+      copy_inputs(stages[slot], x, rows - first_row, next);
+    }
+    commit_copies();
+    slot = slot + 1 == STAGES ? 0 : slot + 1;
+  }
+
+  const Output output{out, bias, rows};
+  if (STRIDE == 1) return output.store(sums, first_row, blockIdx.y * BLOCK_FEATURES + 16 * first_tile);
+  __syncthreads();  // the partial sums take the stages' memory
+  UNROLL for (int tile = 0; tile < TILES; ++tile) shared.partials[team].put(sums[tile], 16 * (first_tile + tile));
+  __syncthreads();
+  reduce(shared, output, workspace);
+}

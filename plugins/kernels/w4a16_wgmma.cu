@@ -1,0 +1,182 @@
+// W4A16 on Hopper's `wgmma`. The grid is (blocks, 1, SPLITS), and blocks take output patches in turn.
+// Constants: those of w4a16.cuh, WARPGROUPS, SPLITS, STAGES, BLOCKS_PER_SM, LOADER_THREADS.
+//
+// One thread feeds a ring of stages through the bulk copy engine. WARPGROUPS of four warps unpack weights into
+// registers and multiply them with activations that stay in shared memory. With SPLITS > 1 a cluster divides the
+// inputs of a single patch, and its blocks add up the parts through each other's shared memory.
+#include "ptx_hopper.cuh"
+#include "w4a16.cuh"
+
+constexpr int WORKERS = 128 * WARPGROUPS;
+constexpr int BLOCK_TILES = 4 * WARPGROUPS * TILES;
+constexpr int BLOCK_FEATURES = 16 * BLOCK_TILES;
+constexpr int FEATURE_BLOCKS = ceil_div(FEATURES, BLOCK_FEATURES);
+
+// Only a whole warpgroup can hand its registers to the workers.
+constexpr bool SHIFT_REGISTERS = LOADER_THREADS == 128;
+constexpr int LOADER_REGISTERS = 24;
+constexpr int LAUNCH_REGISTERS = 512 / BLOCKS_PER_SM / (WARPGROUPS + 1) / 8 * 8;
+constexpr int WORKER_REGISTERS = (LAUNCH_REGISTERS * (WARPGROUPS + 1) - LOADER_REGISTERS) / WARPGROUPS / 8 * 8;
+
+struct Stages {
+  Scalar x[STAGES][2][ROWS][64];  // each box starts on a multiple of 1024 bytes, as its swizzle needs
+  Record weights[STAGES][BLOCK_TILES];
+};
+
+struct Shared {
+  union {
+    Stages stages;
+    PartialSums<(SPLITS > 1 ? BLOCK_FEATURES : 0)> partial;  // unused without a split
+  };
+  Barrier filled[STAGES], drained[STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && SPLITS <= CHUNKS);
+
+// A place in the ring, and the parity of the lap.
+struct Slot {
+  int index = 0, lap = 0;
+
+  INLINE void advance() {
+    if (++index == STAGES) index = 0, lap ^= 1;
+  }
+};
+
+// This block's work: patches of ROWS by BLOCK_FEATURES, over a run of chunks. Patches that share weights are
+// neighbours, so they run together and the weights cross the memory bus once.
+struct Share {
+  int row_blocks, first_chunk, chunks;
+
+  INLINE Share(int rows)
+      : row_blocks(ceil_div(rows, ROWS)),
+        first_chunk(SPLITS == 1 ? 0 : blockIdx.z * CHUNKS / SPLITS),
+        chunks(SPLITS == 1 ? CHUNKS : (blockIdx.z + 1) * CHUNKS / SPLITS - first_chunk) {}
+
+  INLINE int patches() const { return row_blocks * FEATURE_BLOCKS; }
+  INLINE int first_row(int patch) const { return patch % row_blocks * ROWS; }
+  INLINE int first_tile(int patch) const { return patch / row_blocks * BLOCK_TILES; }
+};
+
+INLINE void load(Shared& shared, const Share& share, const TensorMap* x, const Record* weights) {
+  const auto copy_weights = [&](int slot, int first_tile, int chunk) {
+    const int bytes = min(BLOCK_TILES, FEATURE_TILES - first_tile) * sizeof(Record);
+    barrier_arrive_expecting(&shared.filled[slot], bytes + sizeof(shared.stages.x[0]));
+    const Record* source = weights + (share.first_chunk + chunk) * FEATURE_TILES + first_tile;
+    copy_bulk(shared.stages.weights[slot], source, bytes, &shared.filled[slot]);
+  };
+
+  // The weights do not depend on earlier kernels, so the ring fills with them while those still run.
+  prefetch_tensor_map(x);
+  int ahead = min(STAGES, share.chunks);
+  for (int chunk = 0; chunk < ahead; ++chunk) copy_weights(chunk, share.first_tile(blockIdx.x), chunk);
+  wait_for_earlier_kernels();
+
+  Slot slot;
+  for (int patch = blockIdx.x; patch < share.patches(); patch += gridDim.x, ahead = 0) {
+    const int first_row = share.first_row(patch), first_tile = share.first_tile(patch);
+    _Pragma("unroll 1") for (int chunk = 0; chunk < share.chunks; ++chunk, slot.advance()) {
+      if (chunk >= ahead) {
+        barrier_wait(&shared.drained[slot.index], slot.lap ^ 1);
+        copy_weights(slot.index, first_tile, chunk);
+      }
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const int column = (share.first_chunk + chunk) * CHUNK + 64 * half;
+        copy_box(shared.stages.x[slot.index][half], x, column, first_row, &shared.filled[slot.index]);
+      }
+    }
+  }
+}
+
+// While the tensor cores work on one half of a chunk, the next half is unpacked into a second set of registers.
+INLINE void multiply(Accumulators (&sums)[TILES], Shared& shared, Slot& slot, int chunks) {
+  const int first_tile = threadIdx.x / 32 * TILES;
+  const auto release = [&](int index) {
+    if (threadIdx.x % 32 == 0) barrier_arrive(&shared.drained[index]);
+  };
+  const auto pin_sums = [&] {
+    UNROLL for (int tile = 0; tile < TILES; ++tile)
+      UNROLL for (int i = 0; i < 4 * ROW_TILES; ++i) pin(sums[tile][i / 4][i % 4]);
+  };
+
+  pin_sums();
+  int previous = 0;
+  _Pragma("unroll 1") for (int chunk = 0; chunk < chunks; ++chunk, previous = slot.index, slot.advance()) {
+    barrier_wait(&shared.filled[slot.index], slot.lap);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Pair weights[TILES][4][4];
+      UNROLL for (int tile = 0; tile < TILES; ++tile) {
+        Codes codes;
+        codes.load(shared.stages.weights[slot.index][first_tile + tile], half);
+        UNROLL for (int step = 0; step < 4; ++step) codes.unpack(weights[tile][step], step);
+      }
+      UNROLL for (int i = 0; i < 16 * TILES; ++i) pin(weights[i / 16][i / 4 % 4][i % 4]);
+      begin_products();
+      UNROLL for (int step = 0; step < 4; ++step)
+        UNROLL for (int tile = 0; tile < TILES; ++tile)
+          wgmma(sums[tile], weights[tile][step], &shared.stages.x[slot.index][half][0][16 * step]);
+      commit_products();
+      wait_for_products<1>();
+      if (half == 0 && chunk > 0) release(previous);
+    }
+  }
+  wait_for_products<0>();
+  pin_sums();
+  release(previous);
+}
+
+// Each block of the cluster adds up and stores its own share of the patch.
+INLINE void reduce(const Accumulators (&sums)[TILES], Shared& shared, const Output& output, int first_row, int first_feature) {
+  constexpr int QUADS = ROWS * BLOCK_FEATURES / 4, PER_THREAD = ceil_div(QUADS, SPLITS * WORKERS);
+  named_barrier(1, WORKERS);  // the partial sums take the stages' memory
+  UNROLL for (int tile = 0; tile < TILES; ++tile) shared.partial.put(sums[tile], 16 * (threadIdx.x / 32 * TILES + tile));
+  cluster_barrier();
+
+  const auto for_each_quad = [&](auto action) {
+    UNROLL for (int i = 0; i < PER_THREAD; ++i) {
+      const int quad = (i * SPLITS + blockIdx.z) * WORKERS + threadIdx.x;
+      if (QUADS % (SPLITS * WORKERS) == 0 || quad < QUADS) action(i, 4 * quad / BLOCK_FEATURES, 4 * quad % BLOCK_FEATURES);
+    }
+  };
+  float4 totals[PER_THREAD] = {};
+  for_each_quad([&](int i, int row, int feature) {
+    UNROLL for (int split = 0; split < SPLITS; ++split) {
+      const float4 part = load_from_peer(&shared.partial.sums[row][feature], split);
+      totals[i] = {totals[i].x + part.x, totals[i].y + part.y, totals[i].z + part.z, totals[i].w + part.w};
+    }
+  });
+  for_each_quad([&](int i, int row, int feature) {
+    output.store(first_row + row, first_feature + feature, {totals[i].x, totals[i].y});
+    output.store(first_row + row, first_feature + feature + 2, {totals[i].z, totals[i].w});
+  });
+  cluster_barrier();  // a block's shared memory must outlive its peers' reads
+}
+
+extern "C" __global__ void __launch_bounds__(WORKERS + LOADER_THREADS, BLOCKS_PER_SM)
+    w4a16_wgmma(const __grid_constant__ TensorMap x, const Record* weights, const Pair* bias, Scalar* out, int rows) {
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  const Share share(rows);
+  start_next_kernel();
+  if (blockIdx.x >= share.patches()) return;
+  if (threadIdx.x < STAGES) {
+    barrier_init(&shared.filled[threadIdx.x], 1);
+    barrier_init(&shared.drained[threadIdx.x], WORKERS / 32);
+    show_barriers_to_copy_engine();
+  }
+  __syncthreads();
+
+  if (threadIdx.x >= WORKERS) {
+    if constexpr (SHIFT_REGISTERS) give_up_registers<LOADER_REGISTERS>();
+    if (threadIdx.x == WORKERS) load(shared, share, &x, weights);
+  } else {
+    if constexpr (SHIFT_REGISTERS) claim_registers<WORKER_REGISTERS>();
+    wait_for_earlier_kernels();
+    const Output output{out, bias, rows};
+    Slot slot;
+    for (int patch = blockIdx.x; patch < share.patches(); patch += gridDim.x) {
+      Accumulators sums[TILES] = {};
+      multiply(sums, shared, slot, share.chunks);
+      const int first_row = share.first_row(patch), first_feature = 16 * share.first_tile(patch);
+      if constexpr (SPLITS > 1) return reduce(sums, shared, output, first_row, first_feature);
+      else output.store(sums, first_row, first_feature + 16 * TILES * (threadIdx.x / 32));
+    }
+  }
+}

@@ -1,0 +1,64 @@
+"""From the artifact's canonical tensors to what a plan's kernels read. This runs at load, on the plan's device.
+
+Plans refer to layouts by name, so a released layout never changes: a new one gets a new name.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmkiln.artifacts.int4 import Int4Weight, pack_nibbles, unpack_nibbles
+
+CHUNK = 128  # inputs in one record
+TILE = 16  # features in one record
+
+
+def record_bytes(group_size: int) -> int:
+    return TILE * CHUNK // 2 + 4 * TILE * (CHUNK // group_size)
+
+
+def dense(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def interleaved(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    """Rows [gates; ups] become gate, up, gate, up."""
+    return dense(dtype, tensor).unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
+
+
+def w4_records(dtype: torch.dtype, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    """int32 [chunks, tiles, words]: the `Record`s of w4a16.cuh. Inputs past the last have a scale of zero."""
+    groups_per_chunk = CHUNK // Int4Weight(codes, scales, zeros).group_size
+    tiles = len(codes) // TILE
+
+    # A feature is (tile, g, odd); an input is (chunk, half, step, far, t, second), far being 8 inputs on.
+    nibbles = unpack_nibbles(F.pad(codes, (0, -codes.shape[1] % (CHUNK // 2)))).view(tiles, 8, 2, -1, 2, 4, 2, 4, 2)
+    tile, g, odd, chunk, half, step, far, t, second = range(9)
+    words = pack_nibbles(nibbles.permute(chunk, tile, half, g, t, step, second, far, odd).flatten(2))
+
+    offsets = (128, 128) if dtype == torch.bfloat16 else (1024, 64)  # what `Codes::unpack` adds to even and odd rows
+    shifted = zeros + torch.tensor(offsets, device=zeros.device).repeat(len(zeros) // 2)[:, None]
+    grids = F.pad(torch.stack([scales.to(dtype), shifted.to(dtype)]), (0, -scales.shape[1] % groups_per_chunk))
+    field, tile, g, odd, chunk, group = range(6)
+    grids = grids.view(2, tiles, 8, 2, -1, groups_per_chunk).permute(chunk, tile, group, g, field, odd).flatten(2)
+    return torch.cat([words, grids.contiguous().view(torch.uint8)], dim=-1).view(torch.int32)
+
+
+def w4_records_gated(dtype: torch.dtype, *weight: Tensor) -> Tensor:
+    return w4_records(dtype, *(interleaved(dtype, part) for part in weight))
+
+
+def nbits_codes(dtype: torch.dtype, codes: Tensor, zeros: Tensor) -> Tensor:
+    """uint8 [N, groups, group_size / 2], for ONNX Runtime's MatMulNBits."""
+    return codes.unflatten(1, (zeros.shape[1], -1))
+
+
+def nbits_zeros(dtype: torch.dtype, zeros: Tensor) -> Tensor:
+    return pack_nibbles(F.pad(zeros, (0, zeros.shape[1] % 2)))
+
+
+LAYOUTS: dict[str, Callable[..., Tensor]] = {
+    layout.__name__: layout for layout in (dense, interleaved, w4_records, w4_records_gated, nbits_codes, nbits_zeros)
+}

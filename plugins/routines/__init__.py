@@ -1,0 +1,1 @@
+"""For each op: which kernels to build for given shapes, and how to launch them."""

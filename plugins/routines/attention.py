@@ -1,0 +1,121 @@
+"""Paged attention straight from the QKV projection: one kernel to decode, two for any other step."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lmkiln.plugins.launches import COUNTER_BYTES, NULL, ROWS, SEQUENCES, WORKSPACE, Extent, Routine, Variant
+from lmkiln.plugins.sources import Constant, KernelSet
+
+PAGE_SIZE = 64
+MAX_HEAD_DIM = 256
+
+_TILE = 16  # rows of a tensor-core tile, and keys of a decode slice
+_MAX_SPLITS = 24
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    frequencies: tuple[float, ...]
+    norm_epsilon: float | None  # None where Q and K are not normalised
+
+    @property
+    def head_dim(self) -> int:
+        return 2 * len(self.frequencies)
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def gains(self) -> tuple[str, str]:
+        return (NULL, NULL) if self.norm_epsilon is None else ("q_gain", "k_gain")
+
+    def shared_heads(self, count: int) -> int:
+        """Bytes of that many `SharedHead`s."""
+        return count * (2 * self.head_dim + 16)
+
+    def constants(self, **more: Constant) -> dict[str, Constant]:
+        return {
+            "HEADS": self.heads,
+            "KV_HEADS": self.kv_heads,
+            "HEAD_DIM": self.head_dim,
+            "PAGE": PAGE_SIZE,
+            "FREQUENCIES": self.frequencies,
+            "NORMALISED": self.norm_epsilon is not None,
+            "EPSILON": self.norm_epsilon or 0.0,
+            "SCORE_SCALE": math.log2(math.e) / math.sqrt(self.head_dim),
+            **more,
+        }
+
+
+def attention(kernels: KernelSet, shape: AttentionShape) -> Routine:
+    inputs = ("qkv", "cache", "positions", "query_starts", "page_table")
+    table = inputs.index("page_table")
+    return Routine(
+        inputs=(*inputs, *(gain for gain in shape.gains if gain != NULL)),
+        outputs={"out": shape.heads * shape.head_dim},
+        sizes={ROWS: (0, 0), SEQUENCES: (table, 0), "table_width": (table, 1)},
+        variants=(*_decode_variants(kernels, shape), _prefill_variant(kernels, shape)),
+    )
+
+
+def _decode_variants(kernels: KernelSet, shape: AttentionShape) -> Iterator[Variant]:
+    """The fewer the sequences, the more blocks share each one's context."""
+    blocks_per_sequence = shape.kv_heads * math.ceil(shape.group / _TILE)
+    partial_bytes = min(shape.group, _TILE) * 4 * (shape.head_dim + 4)
+    arguments = ["qkv", "cache", "positions", "page_table", *shape.gains, "out", WORKSPACE, "table_width"]
+
+    def shared_bytes(warps: int, stages: int) -> int:
+        return shape.shared_heads(_TILE + 2) + warps * max(stages * shape.shared_heads(2 * _TILE), partial_bytes)
+
+    limit = kernels.architecture.shared_bytes
+    warps, stages = next(choice for choice in [(4, 2), (4, 1), (2, 1)] if shared_bytes(*choice) <= limit)
+    constants = shape.constants(WARPS=warps, STAGES=stages)
+
+    def splits_for(rows: int) -> int:
+        return max(1, min(_MAX_SPLITS, 2 * kernels.architecture.processors // (rows * blocks_per_sequence)))
+
+    for splits, row_counts in itertools.groupby((2**power for power in range(10)), splits_for):
+        rows = max(row_counts)
+        grid = [Extent(blocks_per_sequence), Extent(factors={ROWS: 1}), Extent(splits)]
+        size = shared_bytes(warps, stages)
+        launch = kernels.launch("attention_decode.cu", constants, grid, 32 * warps, arguments, size)
+        if splits == 1:
+            yield Variant((launch,), decode_only=True)
+        else:
+            workspace = COUNTER_BYTES + rows * blocks_per_sequence * splits * partial_bytes
+            yield Variant((launch,), rows, decode_only=True, workspace_bytes=workspace)
+
+
+def _prefill_variant(kernels: KernelSet, shape: AttentionShape) -> Variant:
+    q_gain, k_gain = shape.gains
+    paging = ["qkv", "cache", "positions", "query_starts", "page_table"]
+    store_warps = min(shape.kv_heads, 8)
+    store = kernels.launch(
+        "cache_store.cu",
+        shape.constants(WARPS=store_warps),
+        [Extent(factors={ROWS: 1})],
+        32 * store_warps,
+        [*paging, k_gain, SEQUENCES, "table_width"],
+    )
+
+    # Two tiles a warp halve the reads of K and V from shared memory, where the registers allow it.
+    warps, tiles = 4, 2 if shape.head_dim <= 128 and kernels.architecture.number >= 80 else 1
+    block_rows = warps * tiles * _TILE
+    limit = kernels.architecture.shared_bytes
+    keys = next(keys for keys in (64, 32, 16, 8) if shape.shared_heads(block_rows + 4 * keys) <= limit)
+    if keys < _TILE:
+        warps, block_rows, keys = warps // 2, block_rows // 2, _TILE
+    attend = kernels.launch(
+        "attention_prefill.cu",
+        shape.constants(WARPS=warps, TILES=tiles, KEYS=keys),
+        [shape.kv_heads, Extent(factors={ROWS: shape.group, SEQUENCES: block_rows}, divisor=block_rows)],
+        32 * warps,
+        [*paging, q_gain, "out", SEQUENCES, "table_width"],
+        shape.shared_heads(block_rows + 4 * keys),
+    )
+    return Variant((store, attend))

@@ -1,0 +1,1 @@
+"""TensorRT's side of the kernels."""

@@ -1,0 +1,1 @@
+"""One executor per target, behind one interface."""

@@ -1,0 +1,94 @@
+"""Picks the plan that fits this machine, loads it and checks it."""
+
+import importlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from lmkiln.artifacts.manifest import PlanEntry
+from lmkiln.artifacts.probes import PROBES_FILE, decode_probes
+from lmkiln.artifacts.reader import Artifact
+from lmkiln.artifacts.text import TEXT_FILE, TOKENIZER_FILE, TextConfig
+from lmkiln.errors import UsageError
+from lmkiln.plugins.architectures import ARCHITECTURES
+from lmkiln.runtime.executors.base import Executor
+from lmkiln.runtime.loop import Loop
+from lmkiln.runtime.probes import replay_probes
+from lmkiln.runtime.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+# In order of preference. Each module is imported only when a plan needs it.
+_EXECUTORS = {"cuda": "CudaExecutor", "tensorrt": "TensorRTExecutor", "onnx": "OnnxExecutor"}
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    executor: Executor
+    text: TextConfig
+    tokenizer: Tokenizer | None
+
+    def new_loop(self) -> Loop:
+        vocabulary = self.executor.artifact.manifest.dimensions.vocabulary
+        known = min(vocabulary, self.tokenizer.size) if self.tokenizer else vocabulary
+        return Loop(self.executor, known, overlap=self.executor.device.type == "cuda")
+
+
+def load_model(folder: Path, target: str = "auto", tp: int | None = None, kv_bits: int | None = None) -> LoadedModel:
+    artifact = Artifact(folder)
+    if artifact.manifest.source.random_weights:
+        log.warning("%s has random weights: it is for timing and sizing, and its output means nothing.", folder)
+    entry = _choose_plan(artifact, target, tp, kv_bits)
+    text = artifact.record(TextConfig, TEXT_FILE)
+    has_tokenizer = TOKENIZER_FILE in artifact.manifest.files
+    tokenizer = Tokenizer(artifact.read(TOKENIZER_FILE), text) if has_tokenizer else None
+    probes = decode_probes(artifact.read(PROBES_FILE), entry.key.kv_bits)
+    try:
+        executor = _executor_class(entry)(artifact, entry)
+        error = replay_probes(executor, probes, entry.probe_tolerance)
+    except torch.OutOfMemoryError:
+        size = sum(file.size for file in artifact.weight_files.values())
+        raise UsageError(
+            f"The GPU has too little free memory for {folder}, whose weights take {size / 1e9:.1f} GB."
+        ) from None
+    log.info(
+        "Loaded %s on %s. Probes pass: %.2g, within %.2g.", entry.key, executor.device, error, entry.probe_tolerance
+    )
+    return LoadedModel(executor, text, tokenizer)
+
+
+def _choose_plan(artifact: Artifact, target: str, tp: int | None, kv_bits: int | None) -> PlanEntry:
+    plans = artifact.manifest.plans
+    wanted = {"target": None if target == "auto" else target, "tp": tp, "kv_bits": kv_bits}
+    wanted = {name: value for name, value in wanted.items() if value is not None}
+    matching = [plan for plan in plans if all(getattr(plan.key, name) == value for name, value in wanted.items())]
+    if not matching:
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in wanted.items())
+        raise UsageError(f"{artifact.folder} has no plan for {flags}. It has: {', '.join(str(p.key) for p in plans)}.")
+
+    refusals: list[tuple[str, str]] = []  # (target, reason)
+    for entry in sorted(matching, key=_preference):
+        obstacle = (
+            _executor_class(entry).obstacle(entry) if entry.key.target in _EXECUTORS else "it needs a newer lmkiln"
+        )
+        if obstacle is None:
+            if passed_over := [reason for other, reason in refusals if other != entry.key.target]:
+                log.warning("Using %s, because %s.", entry.key, "; ".join(passed_over))
+            return entry
+        refusals.append((entry.key.target, f"{entry.key} cannot run: {obstacle.rstrip('.')}"))
+    reasons = "; ".join(reason for _, reason in refusals)
+    raise UsageError(f"No plan of {artifact.folder} fits this machine. {reasons}. Compile it again for this one.")
+
+
+def _preference(entry: PlanEntry) -> tuple[int, ...]:
+    key = entry.key
+    rank = [*_EXECUTORS, key.target].index(key.target)
+    return rank, key.tp, -key.kv_bits, -(ARCHITECTURES[key.arch].number if key.arch in ARCHITECTURES else 0)
+
+
+def _executor_class(entry: PlanEntry) -> type[Executor]:
+    module = importlib.import_module(f"lmkiln.runtime.executors.{entry.key.target}")
+    executor: type[Executor] = getattr(module, _EXECUTORS[entry.key.target])
+    return executor

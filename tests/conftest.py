@@ -1,0 +1,43 @@
+import functools
+import shutil
+
+import hypothesis
+import pytest
+import torch
+
+import lmkiln
+from tests import models
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+QUICK_AWQ = {"quant": "awq", "calib_samples": 4, "calib_seqlen": 128}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(family) is a folder that tests share and must not change."""
+    return functools.cache(lambda family="llama": models.make_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def onnx_artifact(checkpoint, tmp_path_factory):
+    """A float Llama, which tests share and must not change."""
+    return lmkiln.compile(checkpoint(), tmp_path_factory.mktemp("onnx"), target="onnx")
+
+
+@pytest.fixture
+def model(checkpoint, tmp_path):
+    """A Llama checkpoint of this test's own."""
+    return shutil.copytree(checkpoint(), tmp_path / "model")
+
+
+@pytest.fixture
+def artifact(onnx_artifact, tmp_path):
+    """An artifact of this test's own."""
+    return shutil.copytree(onnx_artifact, tmp_path / "artifact")
