@@ -1,11 +1,13 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub import utils as hub_utils
 
 from lmkiln.errors import UsageError
 
@@ -39,7 +41,7 @@ def find_model(model: str) -> ModelFolder:
     elif path.exists():
         raise UsageError(f"{model} is a file. Name the folder that holds config.json and the weights.")
     else:
-        with disable_progress_bars():
+        with _no_progress_bars():  # these files are small
             snapshot = _download(model, _SETTINGS, None)
         folder = ModelFolder(snapshot, model, snapshot.name)
     if not (folder.path / "config.json").is_file():
@@ -59,3 +61,15 @@ def _download(name: str, patterns: list[str], revision: str | None) -> Path:
     except (hub_errors.HfHubHTTPError, OSError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"{name} is not a folder, and could not be fetched from the hub: {reason}") from None
+
+
+@contextlib.contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    shown = not hub_utils.are_progress_bars_disabled()
+    if shown:
+        hub_utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            hub_utils.enable_progress_bars()

@@ -1,0 +1,52 @@
+"""The shapes of the models that are timed. Their weights are random."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from lmkiln.plugins.routines.tilings import GemmShape
+
+
+@dataclass(frozen=True)
+class Model:
+    family: str
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    head_dim: int = 128
+
+    def linears(self, gated: bool = False) -> dict[str, GemmShape]:
+        return {
+            "qkv": GemmShape((self.heads + 2 * self.kv_heads) * self.head_dim, self.hidden, 128),
+            "o": GemmShape(self.hidden, self.heads * self.head_dim, 128),
+            "gate_up": GemmShape(2 * self.intermediate, self.hidden, 128, gated=gated),
+            "down": GemmShape(self.hidden, self.intermediate, 128),
+        }
+
+    def write_config(self, folder: Path) -> Path:
+        config = {
+            "model_type": self.family,
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+            "vocab_size": self.vocabulary,
+            "max_position_embeddings": 8192,
+            "rope_theta": 500_000,
+            "dtype": "float16",
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+
+MODELS = {
+    "llama-3-8b": Model("llama", 32, 4096, 14336, 32, 8, 128256),
+    "internlm2-1.8b": Model("llama", 24, 2048, 8192, 16, 8, 92544),
+    "qwen3-32b-8-layers": Model("qwen3", 8, 5120, 25600, 64, 8, 151936),
+}
