@@ -17,10 +17,13 @@ LOGITS = "logits"  # [outputs, vocabulary]
 # A plan of standard ops only reads its caches. It gives each one's new rows as an output whose name ends in this,
 # [tokens, 2, kv_heads, head_dim], and every sequence of a step must bring the same number of tokens.
 NEW_ROWS = ".new"
+# TensorRT lets a plugin write to a cache only if the same memory is also an output, whose name ends in this.
+IN_PLACE = ".in_place"
 
 PLAN_FILE = "plan.json"
 ONNX_FILE = "model.onnx"
 ENGINE_FILE = "model.engine"
+KERNELS_FILE = "kernels.json"
 PROGRAM_FILE = "program.json"
 
 
@@ -31,9 +34,14 @@ class PlanKey:
     tp: int
     dtype: str
     kv_bits: int
+    plugins: bool = True  # false only for a TensorRT engine of standard layers
+
+    @property
+    def kind(self) -> str:
+        return self.target if self.plugins else f"{self.target}-noplugins"
 
     def __str__(self) -> str:
-        return "-".join(filter(None, [self.target, self.arch, f"tp{self.tp}", self.dtype, f"kv{self.kv_bits}"]))
+        return "-".join(filter(None, [self.kind, self.arch, f"tp{self.tp}", self.dtype, f"kv{self.kv_bits}"]))
 
     def path(self, file: str) -> str:
         """Where one of this plan's files lies within the artifact."""

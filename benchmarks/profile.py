@@ -41,7 +41,9 @@ def main() -> None:
     parser.add_argument("artifact", type=Path)
     executor = load_model(parser.parse_args().artifact).executor
     layers = executor.artifact.manifest.dimensions.layers
-    steps = {f"decode, batch {n}": [Chunk([1], 511, range(8 * i, 8 * i + 8)) for i in range(n)] for n in (1, 16, 64, 256)}
+    steps = {
+        f"decode, batch {n}": [Chunk([1], 511, range(8 * i, 8 * i + 8)) for i in range(n)] for n in (1, 16, 64, 256)
+    }
     steps["prefill, 2048 tokens"] = [Chunk(range(2048), 0, range(32))]
     for name, chunks in steps.items():
         print(name)

@@ -1,10 +1,10 @@
 """Where `lmkiln run MODEL` keeps what it compiles."""
 
 import hashlib
-import os
 from pathlib import Path
 
 from lmkiln import __version__
+from lmkiln.artifacts.cache import cache_root
 from lmkiln.compiler.frontend.hub import find_model
 from lmkiln.options import CompileOptions
 from lmkiln.plugins.architectures import local_gpu
@@ -18,5 +18,4 @@ def cache_folder(model: str, options: CompileOptions) -> Path:
         files.append(options.calib)
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     identity = repr((__version__, source.name, source.revision, stamps, options, local_gpu()))
-    root = os.environ.get("LMKILN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lmkiln")
-    return Path(root, f"{source.name.replace('/', '--')}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}")
+    return Path(cache_root(), f"{source.name.replace('/', '--')}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}")

@@ -1,6 +1,7 @@
 """The command line. Heavy imports wait inside the commands, so that `--help` is instant."""
 
 import dataclasses
+import faulthandler
 import json
 import logging
 import sys
@@ -25,6 +26,7 @@ Quant = Annotated[str, Option(metavar="|".join(QUANTISATIONS), help="How to quan
 GroupSize = Annotated[int | None, Option(help="32, 64 or 128. [default: the largest that fits]")]
 Dtype = Annotated[str, Option(metavar="|".join(DTYPES), help="The activations' type.")]
 Arch = Annotated[list[str] | None, Option(help="Such as sm_86. Repeats. [default: this machine's GPU]")]
+NoPlugins = Annotated[bool, Option("--no-plugins", help="For tensorrt: standard layers only, with the weights inside.")]
 SessionLen = Annotated[int | None, Option(help="The most tokens in a prompt and its answer. [default: the model's]")]
 Calib = Annotated[Path | None, Option(help="A text file to calibrate on. [default: a built-in mix]")]
 CalibSamples = Annotated[int | None, Option(help=f"Calibration windows. [default: {CALIBRATION_SAMPLES}]")]
@@ -39,6 +41,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 def main() -> None:
     terminal.show_logs()
+    faulthandler.enable()  # a crash in a native library says where it happened
     try:
         app()
     except lmkiln.Error as error:
@@ -73,6 +76,7 @@ def compile(
     arch: Arch = None,
     tp: Annotated[list[int] | None, Option(help="Tensor-parallel degree. Repeats. [default: 1]")] = None,
     kv_bits: Annotated[list[int] | None, Option(help="KV cache precision. Repeats. [default: all there are]")] = None,
+    no_plugins: NoPlugins = False,
     session_len: SessionLen = None,
     calib: Calib = None,
     calib_samples: CalibSamples = None,
@@ -101,6 +105,7 @@ def run(
     group_size: GroupSize = None,
     dtype: Dtype = "auto",
     arch: Arch = None,
+    no_plugins: NoPlugins = False,
     session_len: SessionLen = None,
     calib: Calib = None,
     calib_samples: CalibSamples = None,

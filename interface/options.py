@@ -23,6 +23,7 @@ class CompileOptions:
     arch: tuple[str, ...] = ()
     tp: tuple[int, ...] = ()
     kv_bits: tuple[int, ...] = ()
+    no_plugins: bool = False
     session_len: int | None = None
     calib: Path | None = None
     calib_samples: int | None = None

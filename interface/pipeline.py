@@ -16,6 +16,7 @@ from lmkiln.artifacts.probes import PROBES_FILE, encode_probes
 from lmkiln.artifacts.staging import staged
 from lmkiln.artifacts.text import TEXT_FILE, TOKENIZER_FILE
 from lmkiln.artifacts.writer import GRAPH_FILE, ArtifactWriter, PendingTensor
+from lmkiln.compiler.backends.base import Job
 from lmkiln.compiler.backends.capabilities import backend_for, plan_keys
 from lmkiln.compiler.ir import graph as graphs
 from lmkiln.compiler.ir.evaluator import Progress
@@ -35,7 +36,7 @@ Report = Callable[[str, float], None]  # takes what is being done, and the share
 def compile_model(model: str, output: Path, options: CompileOptions, report: Report = lambda *_: None) -> None:
     try:
         with staged(output) as (folder, scratch):
-            _Compile(SourceModel.open(model), options, ArtifactWriter(folder), Spill(scratch)).run(report)
+            _Compile(SourceModel.open(model), options, ArtifactWriter(folder), scratch).run(report)
     except OSError as error:
         raise UsageError(f"Cannot compile to {output}: {error}.") from None
 
@@ -43,8 +44,9 @@ def compile_model(model: str, output: Path, options: CompileOptions, report: Rep
 class _Compile:
     """Whatever can be refused is refused on construction, before the long work."""
 
-    def __init__(self, source: SourceModel, options: CompileOptions, writer: ArtifactWriter, spill: Spill) -> None:
-        self.source, self.options, self.writer, self.spill = source, options, writer, spill
+    def __init__(self, source: SourceModel, options: CompileOptions, writer: ArtifactWriter, scratch: Path) -> None:
+        self.source, self.options, self.writer, self.scratch = source, options, writer, scratch
+        self.spill = Spill(scratch)
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.context = options.session_len or source.config.context
         if not 1 < self.context <= source.config.context:
@@ -56,6 +58,7 @@ class _Compile:
             options.kv_bits,
             options.dtype,
             source.config.dtype,
+            options.no_plugins,
         )
 
         self.original = self.graph = source.graph(options.random_weights, self.device)
@@ -139,7 +142,7 @@ class _Compile:
         backend = backend_for(key)
         fused = fuse(self.graph, backend.fusions)
         graphs.check(fused, "fusion")
-        lowered = backend.lower(fused, key, self.context, progress)
+        lowered = backend.lower(fused, Job(key, self.context, self.scratch, progress))
         for name, content in {PLAN_FILE: records.encode(lowered.plan), **lowered.files}.items():
             self.writer.add(key.path(name), content)
         return PlanEntry(key, lowered.ops, self.tolerances[key.dtype], lowered.built_with)

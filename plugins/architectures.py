@@ -57,8 +57,12 @@ class Gpu:
     number: int
     shared_bytes: int
 
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.number}"
+
     def __str__(self) -> str:
-        return f"{self.name} (sm_{self.number})"
+        return f"{self.name} ({self.arch})"
 
     def runs(self, architecture: Architecture) -> bool:
         """Machine code runs on later minor versions of its own generation, if they have the shared memory."""
@@ -82,10 +86,10 @@ def local_architecture() -> Architecture:
     raise UsageError(f"lmkiln has no kernels for {gpu}, only for {', '.join(ARCHITECTURES)}. Use --target onnx.")
 
 
-def gpu_obstacle(arch: str | None) -> str | None:
+def gpu_obstacle(arch: str | None, exactly: bool = False) -> str | None:
     """Why machine code for `arch` cannot run here, if it cannot."""
     if (gpu := local_gpu()) is None:
         return "it needs an NVIDIA GPU, and " + ("none is visible" if torch.version.cuda else "this torch is CPU-only")
-    if arch not in ARCHITECTURES or not gpu.runs(ARCHITECTURES[arch]):
+    if arch not in ARCHITECTURES or not gpu.runs(ARCHITECTURES[arch]) or (exactly and arch != gpu.arch):
         return f"it was built for {arch}, and this GPU is {gpu}"
     return None

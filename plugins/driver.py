@@ -1,9 +1,10 @@
 """All that launching needs of a real device: a few driver calls, each with its status checked, and CUDA graphs."""
 
+import contextlib
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -114,6 +115,19 @@ def current_device() -> torch.device:
 
 def current_stream() -> int:
     return torch.cuda.current_stream().cuda_stream
+
+
+@contextlib.contextmanager
+def named_stream() -> Iterator[int]:
+    """A stream other than the default one, whose work falls in order with the current stream's."""
+    current = torch.cuda.current_stream()
+    if current.cuda_stream:
+        yield current.cuda_stream
+        return
+    stream = torch.cuda.Stream()
+    stream.wait_stream(current)
+    yield stream.cuda_stream
+    current.wait_stream(stream)
 
 
 class GraphRecorder:

@@ -59,6 +59,31 @@ def nbits_zeros(dtype: torch.dtype, zeros: Tensor) -> Tensor:
     return pack_nibbles(F.pad(zeros, (0, zeros.shape[1] % 2)))
 
 
+def signed_codes(dtype: torch.dtype, codes: Tensor) -> Tensor:
+    """uint8 [K, N / 2]: code - 8 in two's complement, for ONNX's INT4."""
+    return pack_nibbles(unpack_nibbles(codes).T ^ 8)
+
+
+def signed_offsets(dtype: torch.dtype, scales: Tensor, zeros: Tensor) -> Tensor:
+    """float32 [groups, N]: what `signed_codes` times the scales leaves out of each weight."""
+    return ((8 - zeros.float()) * scales.to(dtype)).T
+
+
+def transposed(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return dense(dtype, tensor).T
+
+
 LAYOUTS: dict[str, Callable[..., Tensor]] = {
-    layout.__name__: layout for layout in (dense, interleaved, w4_records, w4_records_gated, nbits_codes, nbits_zeros)
+    layout.__name__: layout
+    for layout in (
+        dense,
+        interleaved,
+        w4_records,
+        w4_records_gated,
+        nbits_codes,
+        nbits_zeros,
+        signed_codes,
+        signed_offsets,
+        transposed,
+    )
 }

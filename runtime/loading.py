@@ -21,7 +21,12 @@ from lmkiln.runtime.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 # In order of preference. Each module is imported only when a plan needs it.
-_EXECUTORS = {"cuda": "CudaExecutor", "tensorrt": "TensorRTExecutor", "onnx": "OnnxExecutor"}
+_EXECUTORS = {
+    "cuda": "CudaExecutor",
+    "tensorrt": "PluginExecutor",
+    "tensorrt-noplugins": "PluginFreeExecutor",
+    "onnx": "OnnxExecutor",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ def load_model(folder: Path, target: str = "auto", tp: int | None = None, kv_bit
     try:
         executor = _executor_class(entry)(artifact, entry)
         error = replay_probes(executor, probes, entry.probe_tolerance)
+        executor.after_probes()
     except torch.OutOfMemoryError:
         size = sum(file.size for file in artifact.weight_files.values())
         raise UsageError(
@@ -70,9 +76,7 @@ def _choose_plan(artifact: Artifact, target: str, tp: int | None, kv_bits: int |
 
     refusals: list[tuple[str, str]] = []  # (target, reason)
     for entry in sorted(matching, key=_preference):
-        obstacle = (
-            _executor_class(entry).obstacle(entry) if entry.key.target in _EXECUTORS else "it needs a newer lmkiln"
-        )
+        obstacle = _executor_class(entry).obstacle(entry) if entry.key.kind in _EXECUTORS else "it needs a newer lmkiln"
         if obstacle is None:
             if passed_over := [reason for other, reason in refusals if other != entry.key.target]:
                 log.warning("Using %s, because %s.", entry.key, "; ".join(passed_over))
@@ -84,11 +88,11 @@ def _choose_plan(artifact: Artifact, target: str, tp: int | None, kv_bits: int |
 
 def _preference(entry: PlanEntry) -> tuple[int, ...]:
     key = entry.key
-    rank = [*_EXECUTORS, key.target].index(key.target)
+    rank = [*_EXECUTORS, key.kind].index(key.kind)
     return rank, key.tp, -key.kv_bits, -(ARCHITECTURES[key.arch].number if key.arch in ARCHITECTURES else 0)
 
 
 def _executor_class(entry: PlanEntry) -> type[Executor]:
     module = importlib.import_module(f"lmkiln.runtime.executors.{entry.key.target}")
-    executor: type[Executor] = getattr(module, _EXECUTORS[entry.key.target])
+    executor: type[Executor] = getattr(module, _EXECUTORS[entry.key.kind])
     return executor

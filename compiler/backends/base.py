@@ -2,12 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx_ir as ir
 
 from lmkiln.artifacts.plans import Plan, PlanKey
 from lmkiln.compiler.ir.evaluator import Progress
 from lmkiln.compiler.ir.fused import Fused
+
+
+@dataclass(frozen=True)
+class Job:
+    key: PlanKey
+    context: int  # tokens in the longest sequence
+    scratch: Path
+    progress: Progress
 
 
 @dataclass(frozen=True)
@@ -22,4 +31,4 @@ class Lowered:
 class Backend:
     fusions: frozenset[type[Fused]]
     check: Callable[[ir.Graph, PlanKey], None]  # refuses, before the long work, whatever `lower` could not do
-    lower: Callable[[ir.Graph, PlanKey, int, Progress], Lowered]  # the int is the longest context
+    lower: Callable[[ir.Graph, Job], Lowered]

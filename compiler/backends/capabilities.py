@@ -32,7 +32,8 @@ TARGETS = {
 
 
 def backend_for(key: PlanKey) -> Backend:
-    backend: Backend = importlib.import_module(f"lmkiln.compiler.backends.{key.target}").BACKEND
+    module = importlib.import_module(f"lmkiln.compiler.backends.{key.target}")
+    backend: Backend = module.BACKEND if key.plugins else module.PLUGIN_FREE_BACKEND
     return backend
 
 
@@ -43,6 +44,7 @@ def plan_keys(
     kv_bits: Sequence[int],
     dtype: str,
     checkpoint_dtype: str,
+    no_plugins: bool,
 ) -> list[PlanKey]:
     """Every combination asked for, with each `auto` settled."""
     automatic = "cuda" if architectures or local_gpu() else "onnx"
@@ -52,6 +54,8 @@ def plan_keys(
             raise UsageError(f"There is no target {target!r}. Choose from: auto, {', '.join(TARGETS)}.")
     if architectures and not any(TARGETS[target].architectures for target in targets):
         raise UsageError(f"--arch names a GPU architecture, which the {targets[0]} target does not take.")
+    if no_plugins and "tensorrt" not in targets:
+        raise UsageError("--no-plugins has no effect without --target tensorrt.")
 
     keys = []
     for target in dict.fromkeys(targets):
@@ -59,7 +63,8 @@ def plan_keys(
         for arch, tp, bits in itertools.product(_architectures(target, architectures), degrees, kv_bits or can.kv_bits):
             _require(target, "--tp", tp, can.tp)
             _require(target, "--kv-bits", bits, can.kv_bits)
-            keys.append(PlanKey(target, arch, tp, _settle_dtype(target, arch, dtype, checkpoint_dtype), bits))
+            settled = _settle_dtype(target, arch, dtype, checkpoint_dtype)
+            keys.append(PlanKey(target, arch, tp, settled, bits, plugins=not (no_plugins and target == "tensorrt")))
     return list(dict.fromkeys(keys))
 
 
@@ -68,6 +73,8 @@ def _architectures(target: str, requested: Sequence[str]) -> Sequence[str | None
     if not can.architectures:
         return [None]
     for arch in requested:
+        if arch == "sm_70" and target == "tensorrt":
+            raise UsageError("TensorRT dropped sm_70 (V100) in 10.5. Use --target cuda.")
         _require(target, "--arch", arch, can.architectures)
     if requested:
         return requested

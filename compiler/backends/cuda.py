@@ -5,10 +5,9 @@ from collections import Counter
 import onnx_ir as ir
 
 from lmkiln.artifacts import records
-from lmkiln.artifacts.plans import PROGRAM_FILE, PlanKey
-from lmkiln.compiler.backends.base import Backend, Lowered
+from lmkiln.artifacts.plans import PROGRAM_FILE
+from lmkiln.compiler.backends.base import Backend, Job, Lowered
 from lmkiln.compiler.backends.kernels import KernelLowering, check_kernel_limits
-from lmkiln.compiler.ir.evaluator import Progress
 from lmkiln.compiler.ir.fused import AddRMSNorm, RotaryPagedAttention, W4A16SwiGLU
 from lmkiln.compiler.ir.graph import name_of, op_of
 from lmkiln.compiler.ir.ops import Linear
@@ -16,8 +15,8 @@ from lmkiln.plugins import nvrtc
 from lmkiln.plugins.launches import CUBLAS_LINEAR, Call, Program, Routine
 
 
-def lower(graph: ir.Graph, key: PlanKey, context: int, progress: Progress) -> Lowered:
-    lowering = KernelLowering(key)
+def lower(graph: ir.Graph, job: Job) -> Lowered:
+    lowering = KernelLowering(job.key)
     routines: dict[str, Routine] = {}  # each is named for the first node that needs it
     calls = []
     for node in graph:
@@ -29,7 +28,7 @@ def lower(graph: ir.Graph, key: PlanKey, context: int, progress: Progress) -> Lo
             routines[name] = routine
         calls.append(Call(name, tuple(operands), tuple(map(name_of, node.outputs))))
 
-    files = {PROGRAM_FILE: records.encode(Program(routines, tuple(calls))), **lowering.kernels.build(progress)}
+    files = {PROGRAM_FILE: records.encode(Program(routines, tuple(calls))), **lowering.kernels.build(job.progress)}
     return Lowered(
         lowering.plan(graph), files, dict(Counter(node.op_type for node in graph)), {"nvrtc": nvrtc.version()}
     )

@@ -5,18 +5,13 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from lmkiln.artifacts.plans import ONNX_FILE, Binding, Plan, PlanKey
-from lmkiln.compiler.backends.base import Backend, Lowered
-from lmkiln.compiler.backends.standard import StandardLowering
-from lmkiln.compiler.ir.evaluator import Progress
-from lmkiln.compiler.ir.graph import caches_of, inputs_of, name_of, op_of, shape_of, to_bytes
+from lmkiln.artifacts.plans import ONNX_FILE, Binding
+from lmkiln.compiler.backends.base import Backend, Job, Lowered
+from lmkiln.compiler.backends.standard import PAGE_SIZE, StandardLowering
+from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of, to_bytes
 from lmkiln.compiler.ir.ops import W4A16Linear
 
 _MICROSOFT = "com.microsoft"
-_PAGE_SIZE = 32
-_MAX_TOKENS = 512
-_MAX_SEQUENCES = 64
-_PROBE_ROWS = (1, 5)  # MatMulNBits has one path for a single row, and another for more
 
 
 class _OnnxLowering(StandardLowering):
@@ -42,11 +37,10 @@ class _OnnxLowering(StandardLowering):
         return [self.with_bias(self.op.node("MatMulNBits", operands, 1, _MICROSOFT, **sizes)[0], bias)]
 
 
-def lower(graph: ir.Graph, key: PlanKey, context: int, progress: Progress) -> Lowered:
-    lowering = _OnnxLowering(graph, key, _PAGE_SIZE, {_MICROSOFT: 1})
+def lower(graph: ir.Graph, job: Job) -> Lowered:
+    lowering = _OnnxLowering(graph, job.key, PAGE_SIZE, {_MICROSOFT: 1})
     files = {ONNX_FILE: to_bytes(lowering.run())}
-    plan = Plan(lowering.bindings, caches_of(graph), _PAGE_SIZE, _MAX_TOKENS, _MAX_SEQUENCES, _PROBE_ROWS)
-    return Lowered(plan, files, lowering.op_counts(), {})
+    return Lowered(lowering.plan(), files, lowering.op_counts(), {})
 
 
 BACKEND = Backend(fusions=frozenset(), check=lambda graph, key: None, lower=lower)

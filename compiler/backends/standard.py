@@ -8,15 +8,20 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 
-from lmkiln.artifacts.plans import DTYPES, LOGITS, NEW_ROWS, PAGE_TABLE, Binding, PlanKey
+from lmkiln.artifacts.plans import DTYPES, LOGITS, NEW_ROWS, PAGE_TABLE, Binding, Plan, PlanKey
 from lmkiln.compiler.backends.builder import OnnxBuilder
 from lmkiln.compiler.backends.gathered_attention import gathered_attention
 from lmkiln.compiler.ir import ops
-from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of, weight_of
+from lmkiln.compiler.ir.graph import caches_of, inputs_of, name_of, op_of, shape_of, weight_of
 from lmkiln.errors import CheckError
 from lmkiln.plugins.layouts import LAYOUTS
 
 FLOAT = ir.DataType.FLOAT
+
+PAGE_SIZE = 32
+_MAX_TOKENS = 512  # a step's scores are all in memory at once
+_MAX_SEQUENCES = 64
+_PROBE_ROWS = (1, 5)  # libraries have one path for a single row, and another for more
 
 
 class StandardLowering(ABC):
@@ -42,6 +47,10 @@ class StandardLowering(ABC):
             self._values |= zip(map(name_of, node.outputs), outputs, strict=True)
         self.op.output(self._values[LOGITS], LOGITS, self.dtype, shape_of(self.source.outputs[0]))
         return self.op.graph
+
+    def plan(self, max_pages: int | None = None) -> Plan:
+        caches = caches_of(self.source)
+        return Plan(self.bindings, caches, self.page_size, _MAX_TOKENS, _MAX_SEQUENCES, _PROBE_ROWS, max_pages)
 
     def op_counts(self) -> dict[str, int]:
         return dict(Counter(node.op_type for node in self.op.graph).most_common())

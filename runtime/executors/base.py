@@ -55,6 +55,9 @@ class Executor(ABC):
         `fed_back` holds ids that the host has not seen yet. They replace the step's first tokens.
         """
 
+    def after_probes(self) -> None:  # noqa: B027 - most executors have nothing to do
+        """Called once every kernel has run, and has been found right."""
+
     @property
     def context(self) -> int:
         """The longest sequence that it can hold."""

@@ -4,6 +4,7 @@ g++ builds each kernel against stand-ins for the PTX wrappers, and a fake driver
 Timing, memory ordering and the PTX itself are left to the GPU tests.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -76,6 +77,7 @@ def install(monkeypatch, arch):
         "processor_count": lambda: 3,
         "current_device": lambda: torch.device("cpu"),
         "current_stream": lambda: 0,
+        "named_stream": lambda: contextlib.nullcontext(0),
         "unload_unused_kernels": lambda: None,
     }
     for name, fake in fakes.items():

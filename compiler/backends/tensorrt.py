@@ -1,0 +1,193 @@
+"""The `tensorrt` target: an engine whose 4-bit linears and attention are our plugins, or one of standard layers."""
+
+import hashlib
+import math
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.tensor_adapters import TorchTensor
+
+from lmkiln.artifacts import records
+from lmkiln.artifacts.plans import ENGINE_FILE, IN_PLACE, KERNELS_FILE, Binding, PlanKey, pages_for
+from lmkiln.compiler.backends import standard
+from lmkiln.compiler.backends.base import Backend, Job, Lowered
+from lmkiln.compiler.backends.kernels import MAX_SEQUENCES, MAX_TOKENS, KernelLowering, check_kernel_limits
+from lmkiln.compiler.backends.standard import StandardLowering
+from lmkiln.compiler.ir.fused import RotaryPagedAttention, W4A16SwiGLU
+from lmkiln.compiler.ir.graph import IR_VERSION, caches_of, inputs_of, name_of, op_of, shape_of, weight_of
+from lmkiln.compiler.ir.ops import W4A16Linear
+from lmkiln.plugins import nvrtc
+from lmkiln.plugins.architectures import local_gpu
+from lmkiln.plugins.launches import Routine
+from lmkiln.plugins.layouts import LAYOUTS
+from lmkiln.plugins.routines.attention import PAGE_SIZE
+from lmkiln.plugins.tensorrt import spec
+from lmkiln.plugins.tensorrt.builder import ONNX_NAME, BuildJob, build_engine
+from lmkiln.plugins.tensorrt.library import Library, library_that_builds
+
+_MAX_ELEMENTS = 2**31 - 1  # in one tensor
+_TYPE_NAMES = {ir.DataType.FLOAT16: "HALF", ir.DataType.BFLOAT16: "BF16", ir.DataType.INT32: "INT32"}
+
+
+class PluginLowering(StandardLowering):
+    """Weights are inputs, so the engine is built from shapes alone."""
+
+    def __init__(self, source: ir.Graph, key: PlanKey) -> None:
+        super().__init__(source, key, PAGE_SIZE, {spec.NAMESPACE: 1})
+        self.kernels = KernelLowering(key)
+        self.routines: list[Routine] = []
+        self._plugins: list[tuple[ir.Node, Routine, int | None]] = []
+
+    def declare_weight(self, name: str, binding: Binding, dtype: ir.DataType, shape: Sequence[int]) -> ir.Value:
+        self.kernels.weights[name] = binding
+        return self.op.input(name, dtype, shape)
+
+    def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
+        if node.op_type not in spec.PLUGIN_NAMES:
+            return None
+        routine, operands = self.kernels.lower(node)
+        sources, weights = {name_of(value): value for value in inputs_of(node)}, self.kernels.weights
+        inputs = [
+            self.weight(name, weights[name]) if name in weights else self.value(sources[name]) for name in operands
+        ]
+        in_place = routine.inputs.index("cache") if "cache" in routine.inputs else None
+        identity = {"plugin_namespace": spec.NAMESPACE, "plugin_version": spec.PLUGIN_VERSION}
+        out, *pool = self.op.node(node.op_type, inputs, 1 + (in_place is not None), spec.NAMESPACE, **identity)
+        if in_place is not None:
+            self.op.output(pool[0], operands[in_place] + IN_PLACE, self.dtype, shape_of(inputs[in_place]))
+        plugin = self.op.graph[-1]
+        plugin.name = node.name
+        self._plugins.append((plugin, routine, in_place))
+        if routine not in self.routines:
+            self.routines.append(routine)
+        return [out]
+
+    def attach_specs(self, kernels: str) -> tuple[str, ...]:
+        """Returns the plugin nodes' names. This comes last, since `kernels` names the cubins of them all."""
+        for node, routine, in_place in self._plugins:
+            types = tuple(_TYPE_NAMES[value.dtype or self.dtype] for value in inputs_of(node))
+            content = spec.PluginSpec(routine=routine, kernels=kernels, input_types=types, in_place=in_place).encode()
+            node.attributes.add(ir.AttrTensor(spec.FIELD, ir.Tensor(np.frombuffer(content, np.int8))))
+        return tuple(name_of(node) for node, _, _ in self._plugins)
+
+
+class PluginFreeLowering(StandardLowering):
+    """Weights are constants, so the engine needs nothing of ours."""
+
+    def __init__(self, source: ir.Graph, key: PlanKey) -> None:
+        super().__init__(source, key, standard.PAGE_SIZE, {})
+
+    def declare_weight(self, name: str, binding: Binding, dtype: ir.DataType, shape: Sequence[int]) -> ir.Value:
+        def load() -> ir.TensorProtocol:
+            stored = (weight_of(self.source.initializers[source]).load().cpu() for source in binding.sources)
+            tensor = LAYOUTS[binding.layout](self.torch_dtype, *stored).contiguous()
+            return (
+                ir.PackedTensor(tensor.flatten().numpy(), dtype, shape=shape)
+                if dtype == ir.DataType.INT4
+                else TorchTensor(tensor)
+            )
+
+        if binding.layout == "signed_codes":
+            dtype, shape = ir.DataType.INT4, (shape[0], 2 * shape[1])
+        return self.op.initializer(ir.LazyTensor(load, dtype, ir.Shape(shape), name=name))
+
+    def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
+        """TensorRT's INT4 has no zero points, and (code - zero) = (code - 8) + (8 - zero). The last is per group."""
+        if not isinstance(kind := op_of(node), W4A16Linear):
+            return None
+        x, codes, scales, zeros, *bias = inputs_of(node)
+        op, x, size = self.op, self.value(x), kind.group_size
+        signed = self.weight(name_of(codes), Binding("signed_codes", (name_of(codes),)))
+        steps = self.weight(name_of(scales), Binding("transposed", (name_of(scales),)))
+        offsets = self.weight(name_of(zeros), Binding("signed_offsets", (name_of(scales), name_of(zeros))))
+        product = op("MatMul", x, op("DequantizeLinear", signed, steps, axis=0, block_size=size))
+        group_sums = op("ReduceSum", op("Reshape", self.widen(x), [0, -1, size]), [-1], keepdims=0)
+        return [self.with_bias(self.narrow(op("Add", self.widen(product), op("MatMul", group_sums, offsets))), bias)]
+
+
+def _library(key: PlanKey) -> Library:
+    assert key.arch is not None
+    gpu = local_gpu()
+    return library_that_builds(key.arch, gpu.arch if gpu else None, key.plugins)
+
+
+def _check_with_plugins(graph: ir.Graph, key: PlanKey) -> None:
+    _library(key)
+    check_kernel_limits(graph, key)
+
+
+def _lower_with_plugins(graph: ir.Graph, job: Job) -> Lowered:
+    lowering = PluginLowering(graph, job.key)
+    network = lowering.run()
+    cubins = lowering.kernels.kernels.build(lambda share: job.progress(0.8 * share))
+    kernels = spec.KernelIndex(hashlib.sha256(b"".join(cubins.values())).hexdigest(), tuple(lowering.routines))
+    plugin_nodes = lowering.attach_specs(kernels.name)
+    plan = lowering.kernels.plan(graph, _max_pages(graph, PAGE_SIZE))
+    assert plan.max_pages is not None
+    width = pages_for(job.context, PAGE_SIZE)
+    ranges = {
+        "tokens": (1, 1, MAX_TOKENS),
+        "outputs": (1, 1, MAX_TOKENS),
+        "sequences": (1, 1, MAX_SEQUENCES),
+        "sequences_plus_one": (2, 2, MAX_SEQUENCES + 1),
+        "table_width": (1, width, width),
+        "pages": (1, min(width, plan.max_pages), plan.max_pages),
+    }
+    engine, built_with = _build(network, ranges, job, 0.8, plugin_nodes, kernels.name)
+    files = {ENGINE_FILE: engine, KERNELS_FILE: records.encode(kernels), **cubins}
+    return Lowered(plan, files, lowering.op_counts(), {**built_with, "nvrtc": nvrtc.version()})
+
+
+def _lower_without_plugins(graph: ir.Graph, job: Job) -> Lowered:
+    lowering = PluginFreeLowering(graph, job.key)
+    network = lowering.run()
+    plan = lowering.plan(_max_pages(graph, standard.PAGE_SIZE))
+    assert plan.max_pages is not None
+    width = pages_for(job.context, plan.page_size)
+    slabs_per_page = 2 * max(cache.kv_heads for cache in plan.caches.values())
+    ranges = {
+        "tokens": (1, 1, plan.max_tokens),
+        "outputs": (1, 1, plan.max_tokens),
+        "sequences": (1, 1, plan.max_sequences),
+        "table_width": (1, min(width, 16), width),
+        "slabs": (1, min(width, plan.max_pages) * slabs_per_page, plan.max_pages * slabs_per_page),
+    }
+    engine, built_with = _build(network, ranges, job, 0)
+    return Lowered(plan, {ENGINE_FILE: engine}, lowering.op_counts(), built_with)
+
+
+def _max_pages(graph: ir.Graph, page_size: int) -> int:
+    return min(_MAX_ELEMENTS // math.prod([2, c.kv_heads, page_size, c.head_dim]) for c in caches_of(graph).values())
+
+
+def _build(
+    network: ir.Graph,
+    ranges: dict[str, tuple[int, int, int]],
+    job: Job,
+    done: float,
+    plugin_nodes: tuple[str, ...] = (),
+    kernels: str = "",
+) -> tuple[bytes, dict[str, str]]:
+    """`ranges` gives each named size's smallest, usual and largest value; `done` is the job's progress so far."""
+    library = _library(job.key)
+    shapes = {
+        name_of(value): tuple(zip(*(ranges.get(size, (size,) * 3) for size in shape_of(value)), strict=True))
+        for value in network.inputs
+        if any(size in ranges for size in shape_of(value))
+    }
+    build = BuildJob(library.package, str(job.key.arch), shapes, plugin_nodes, kernels)
+    with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
+        ir.save(ir.Model(network, ir_version=IR_VERSION), Path(folder, ONNX_NAME), external_data="weights.bin")
+        engine = build_engine(library, build, Path(folder), lambda share: job.progress(done + (1 - done) * share))
+    return engine, {library.package: library.version}
+
+
+def _check_without_plugins(graph: ir.Graph, key: PlanKey) -> None:
+    _library(key)
+
+
+BACKEND = Backend(frozenset({W4A16SwiGLU, RotaryPagedAttention}), _check_with_plugins, _lower_with_plugins)
+PLUGIN_FREE_BACKEND = Backend(frozenset(), _check_without_plugins, _lower_without_plugins)

@@ -1,0 +1,27 @@
+"""One plan's cubins, loaded for its plugins."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from lmkiln.plugins import driver
+from lmkiln.plugins.dispatch import Dispatcher
+from lmkiln.plugins.launches import COUNTER_BYTES, Routine
+from lmkiln.plugins.tensorrt.plugin import Enqueue
+from lmkiln.plugins.tensorrt.spec import PluginSpec
+
+
+class LoadedKernels:
+    """Everything loads here, up front: a module cannot be loaded while a graph is being captured."""
+
+    def __init__(self, routines: Iterable[Routine], read_cubin: Callable[[str], bytes]) -> None:
+        self._dispatchers = [Dispatcher(routine, read_cubin) for routine in routines]
+
+    def enqueuer(self, spec: PluginSpec) -> Enqueue:
+        [dispatcher] = (known for known in self._dispatchers if known.routine == spec.routine)
+
+        def enqueue(shapes: Sequence[Sequence[int]], addresses: Sequence[int], workspace: int, stream: int) -> None:
+            sizes = dispatcher.sizes(shapes)
+            if dispatcher.routine.variant_for(sizes).workspace_bytes:  # TensorRT's workspace arrives dirty
+                driver.clear(workspace, COUNTER_BYTES, stream)
+            dispatcher.run(addresses, sizes, workspace, stream)
+
+        return enqueue

@@ -1,0 +1,147 @@
+"""Runs a `tensorrt` plan, with or without plugins, on either of NVIDIA's packages."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmkiln.artifacts import plans
+from lmkiln.artifacts.manifest import PlanEntry
+from lmkiln.artifacts.reader import Artifact
+from lmkiln.plugins import driver
+from lmkiln.plugins.architectures import gpu_obstacle
+from lmkiln.plugins.tensorrt.kernels import LoadedKernels
+from lmkiln.plugins.tensorrt.library import PACKAGES, Library, load_library
+from lmkiln.plugins.tensorrt.plugin import plugins_of
+from lmkiln.plugins.tensorrt.spec import KernelIndex
+from lmkiln.runtime.executors.base import Executor
+from lmkiln.runtime.executors.gathering import GatheringExecutor
+from lmkiln.runtime.executors.graphed import Forward, GraphedExecutor
+
+
+class Session:
+    """A deserialised engine."""
+
+    def __init__(self, executor: Executor, library: Library) -> None:
+        self._library = library
+        self._key, self._device = executor.key, executor.device
+        self._plugins = plugins_of(library) if executor.key.plugins else None
+        self._runtime = library.trt.Runtime(library.logger)
+        self._engine = self._runtime.deserialize_cuda_engine(executor.read(plans.ENGINE_FILE))
+        self._require(self._engine is not None, f"load the plan {self._key}")
+        checksum = executor.artifact.manifest.files[executor.key.path(plans.ENGINE_FILE)].sha256
+        self.contexts = library.contexts(self._engine, checksum)
+
+    def new_context(self, for_capture: bool) -> Any:
+        context = self.contexts.create(for_capture)
+        self._require(context is not None, f"prepare the plan {self._key}")
+        return context
+
+    def bind(self, context: Any, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> None:
+        for name, tensor in inputs.items():
+            if tuple(context.get_tensor_shape(name)) != tensor.shape:
+                self._require(context.set_input_shape(name, tensor.shape), f"take {name} as {list(tensor.shape)}")
+        for name, tensor in (inputs | outputs).items():
+            self._require(context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+
+    def enqueue(self, context: Any) -> None:
+        """In the order of torch's current stream."""
+        activations = torch.empty(
+            context.update_device_memory_size_for_shapes(), dtype=torch.uint8, device=self._device
+        )
+        context.set_device_memory(activations.data_ptr(), len(activations))
+        with driver.named_stream() as stream:  # on the default stream, TensorRT would wait for the device
+            succeeded = context.execute_async_v3(stream)
+        self._require(succeeded, f"run the plan {self._key}")
+
+    def _require(self, succeeded: bool, what: str) -> None:
+        if self._plugins:
+            self._plugins.raise_failure()
+        if not succeeded:
+            raise self._library.failure(what)
+
+
+class PluginExecutor(GraphedExecutor):
+    def __init__(self, artifact: Artifact, entry: PlanEntry) -> None:
+        super().__init__(artifact, entry)
+        library = _builder_of(entry)
+        index = artifact.record(KernelIndex, self.key.path(plans.KERNELS_FILE))
+        loaded = plugins_of(library).kernels
+        self._kernels = loaded.get(index.name) or loaded.setdefault(
+            index.name, LoadedKernels(index.routines, self.read)
+        )
+        self._session = Session(self, library)
+        self._weights = self.load_weights(self.device)
+        self._pools = self.allocate_pools()
+        self._any_shape = self._new_launcher(for_capture=False)
+        self._held: list[Forward] = []  # a captured graph needs its context to live
+
+    @staticmethod
+    def obstacle(entry: PlanEntry) -> str | None:
+        return _obstacle(entry)
+
+    def launcher(self, for_capture: bool) -> Forward:
+        if not for_capture:
+            return self._any_shape
+        self._held.append(self._new_launcher(for_capture))  # a context must not change shape once it is captured
+        return self._held[-1]
+
+    def after_probes(self) -> None:
+        self._session.contexts.save_cache()
+
+    def _new_launcher(self, for_capture: bool) -> Forward:
+        context = self._session.new_context(for_capture)
+        in_place = {name + plans.IN_PLACE: pool for name, pool in self._pools.items()}
+        self._session.bind(context, self._weights | self._pools, in_place)
+        blank = functools.partial(torch.empty, dtype=self.dtype, device=self.device)
+        session, vocabulary = self._session, self.artifact.manifest.dimensions.vocabulary
+
+        def launch(step: dict[str, Tensor]) -> Tensor:
+            logits = blank(len(step[plans.LOGIT_ROWS]), vocabulary)
+            session.bind(context, step, {plans.LOGITS: logits})
+            session.enqueue(context)
+            return logits
+
+        return launch
+
+
+class PluginFreeExecutor(GatheringExecutor):
+    def __init__(self, artifact: Artifact, entry: PlanEntry) -> None:
+        super().__init__(artifact, entry, driver.current_device())
+        self._session = Session(self, _builder_of(entry))
+        self._context = self._session.new_context(for_capture=False)
+        self.pools = self.allocate_pools()
+
+    @staticmethod
+    def obstacle(entry: PlanEntry) -> str | None:
+        return _obstacle(entry)
+
+    def execute(self, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> None:
+        self._session.bind(self._context, inputs, outputs)
+        self._session.enqueue(self._context)
+
+    def after_probes(self) -> None:
+        self._session.contexts.save_cache()
+
+
+def _package_of(entry: PlanEntry) -> str:
+    [package] = entry.built_with.keys() & PACKAGES.keys()
+    return package
+
+
+def _builder_of(entry: PlanEntry) -> Library:
+    library = load_library(_package_of(entry))
+    assert library is not None
+    return library
+
+
+def _obstacle(entry: PlanEntry) -> str | None:
+    """An engine runs only on its own architecture, under the version that built it."""
+    if obstacle := gpu_obstacle(entry.key.arch, exactly=True):
+        return obstacle
+    package = _package_of(entry)
+    library, needed = load_library(package), entry.built_with[package]
+    if library is None or library.version != needed:
+        return f"it needs {package} {needed}, and this machine has {library or 'none'}"
+    return None

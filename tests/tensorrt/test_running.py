@@ -1,0 +1,83 @@
+"""Engines executed: by TensorRT where it will, and with their plugins walked where it will not."""
+
+import contextlib
+
+import pytest
+
+import lmkiln
+from lmkiln.compiler.backends import tensorrt as backend
+from lmkiln.plugins import architectures, driver
+from lmkiln.plugins.tensorrt import builder
+from lmkiln.plugins.tensorrt import library as libraries
+from tests.devices import EMULATED_HOPPER, GPU
+from tests.parity import check_parity
+from tests.tensorrt import walker
+
+
+@pytest.mark.parametrize(
+    ("card", "family", "quant", "dtype"),
+    [
+        GPU.param("llama", "awq", "float16"),
+        GPU.param("qwen2", "none", "float16"),
+        GPU.param("qwen3", "awq", "bfloat16"),
+        EMULATED_HOPPER.param("llama", "awq", "float16"),
+    ],
+)
+def test_the_plugin_graph_walked_node_by_node(rtx, checkpoint, tmp_path, monkeypatch, card, family, quant, dtype):
+    """The real executor drives the walk, so on a GPU its decode steps are captured as CUDA graphs."""
+    architecture, _ = card.enter(monkeypatch)
+    walker.install(monkeypatch, rtx)
+    check_parity(checkpoint(family), tmp_path, quant, dtype, target="tensorrt", arch=architecture.name)
+
+
+def test_an_error_in_a_callback_reaches_the_caller(rtx, checkpoint, tmp_path, monkeypatch):
+    EMULATED_HOPPER.enter(monkeypatch)
+    walker.install(monkeypatch, rtx)
+    lmkiln.compile(checkpoint(), tmp_path, target="tensorrt", arch="sm_90")
+
+    def refuse(*arguments):
+        raise RuntimeError("the launch was refused")
+
+    monkeypatch.setattr(driver.Kernel, "launch", refuse)
+    with pytest.raises(lmkiln.CheckError, match="plugin failed: the launch was refused"):
+        lmkiln.load(tmp_path)
+
+
+def library_for_this_card(plugins):
+    arch = architectures.local_gpu().arch
+    try:
+        return libraries.library_that_builds(arch, arch, plugins)
+    except lmkiln.UsageError as refusal:
+        pytest.skip(str(refusal))
+
+
+@pytest.mark.gpu
+def test_the_plugin_engine_end_to_end(checkpoint, tmp_path):
+    library_for_this_card(plugins=True)
+    check_parity(checkpoint(), tmp_path, "awq", "float16", target="tensorrt")
+
+
+class RtxWithItsDefaultTargets(libraries.TensorRTRTX):
+    """Release 1.6 runs its default, portable engines on Hopper. That is outside NVIDIA's support matrix, so it is
+    evidence for our lowering and executor here, and is not offered to users."""
+
+    def building(self, config, arch):
+        return contextlib.nullcontext()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "quant"), [("llama", "awq"), ("qwen3", "awq"), ("qwen2", "none")])
+def test_the_plugin_free_engine_end_to_end(checkpoint, tmp_path, monkeypatch, family, quant):
+    rtx = libraries.load_library("tensorrt-rtx")
+    if rtx and rtx.release == (1, 6) and architectures.local_gpu().arch == "sm_90":
+        library = RtxWithItsDefaultTargets(rtx.trt)
+        library.logger, library.errors = rtx.logger, rtx.errors
+
+        def build_here(library, job, folder, progress):
+            return builder.build_in_this_process(library, job, folder)
+
+        monkeypatch.setattr(backend, "library_that_builds", lambda *arguments: library)
+        monkeypatch.setattr(backend, "build_engine", build_here)
+    else:
+        library_for_this_card(plugins=False)
+    check_parity(checkpoint(family), tmp_path, quant, "float16", target="tensorrt", no_plugins=True)
