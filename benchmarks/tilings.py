@@ -25,47 +25,27 @@ from lmkiln.plugins.routines.w4a16 import w4a16 as routine_for
 from lmkiln.plugins.sources import KernelSet
 
 
-def outlines(rows: int, wgmma: bool) -> Iterator[Tiling]:
-    if rows <= 16:
-        for tiles, team_warps, teams in [
-            (1, 1, 8),
-            (2, 1, 8),
-            (2, 1, 16),
-            (3, 1, 8),
-            (4, 1, 4),
-            (4, 1, 8),
-            (2, 2, 4),
-            (1, 2, 8),
-            (1, 3, 5),
-            (2, 7, 2),
-            (2, 4, 2),
-        ]:
-            for blocks in (2, 3):
-                yield MmaTiling(
-                    rows=rows, tiles=tiles, team_warps=team_warps, teams=teams, stages=8, blocks_per_sm=blocks
-                )
-    if wgmma and rows >= 8:
-        heights = {min(rows, height) for height in (64, 128, 256) if 4 * height >= min(rows, 512)}
-        for height, tiles, warpgroups, blocks, splits in itertools.product(
-            heights, (1, 2), (1, 2, 3, 4), (1, 2, 3), (1, 2, 3, 4, 6, 8)
-        ):
-            tiling = WgmmaTiling(
-                rows=height, tiles=tiles, warpgroups=warpgroups, splits=splits, stages=12, blocks_per_sm=blocks
-            )
-            if (
-                tiling.worker_registers * warpgroups + 24 <= 512 // blocks
-                and tiling.worker_registers <= 232
-                and (warpgroups > 1 or blocks > 1)
-            ):
+def outlines(shape: GemmShape, rows: int, architecture: Architecture) -> Iterator[Tiling]:
+    if rows <= 32:
+        for splits, blocks, team_warps, warps in itertools.product((1, 2, 4), (1, 2), (1, 2, 4), (4, 8, 16)):
+            tiles = math.ceil(shape.features / 16 * splits / (architecture.processors * blocks * team_warps))
+            if tiles * math.ceil(rows / 8) * warps * blocks <= 120 and tiles <= 8 and (splits == 1 or rows > 4):
+                sizes = {"tiles": tiles, "team_warps": team_warps, "teams": warps // team_warps}
+                yield MmaTiling(rows=rows, splits=splits, stages=8, blocks_per_sm=blocks, **sizes)
+    if architecture.has_wgmma and rows >= 16:
+        for tiles, warpgroups, blocks, splits in itertools.product((1, 2), (1, 2, 3), (1, 2), (1, 2, 3, 4, 6)):
+            sizes = {"rows": min(rows, 128), "tiles": tiles, "warpgroups": warpgroups}
+            tiling = WgmmaTiling(splits=splits, stages=8, blocks_per_sm=blocks, **sizes)
+            if tiling.worker_registers * warpgroups + 24 <= 512 // blocks and warpgroups * blocks > 1:
                 yield tiling
 
 
 def candidates(architecture: Architecture, shape: GemmShape, rows: int) -> Iterator[Tiling]:
-    for tiling in outlines(rows, architecture.has_wgmma):
+    for tiling in outlines(shape, rows, architecture):
         blocks, slots = tiling.patches(shape, rows) * tiling.splits, architecture.processors * tiling.blocks_per_sm
         if blocks < 0.7 * architecture.processors or (tiling.splits > 1 and blocks > slots):
             continue
-        steps = math.ceil(shape.chunks / tiling.splits / getattr(tiling, "teams", 1))
+        steps = math.ceil(shape.chunks / tiling.parts)
         for stages in range(min(tiling.stages, max(steps, 2)), 1, -1):
             deepest = dataclasses.replace(tiling, stages=stages)
             if (deepest.shared_bytes(shape) + 1024) * tiling.blocks_per_sm <= architecture.shared_bytes + 1024:
@@ -119,5 +99,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    multiprocessing.set_forkserver_preload(["benchmarks.tilings"])
+    multiprocessing.set_forkserver_preload(["lmkiln.plugins.routines.w4a16"])
     main()

@@ -38,7 +38,7 @@ def w4_records(dtype: torch.dtype, codes: Tensor, scales: Tensor, zeros: Tensor)
     tile, g, odd, chunk, half, step, far, t, second = range(9)
     words = pack_nibbles(nibbles.permute(chunk, tile, half, g, t, step, second, far, odd).flatten(2))
 
-    offsets = (128, 128) if dtype == torch.bfloat16 else (1024, 64)  # what `Codes::unpack` adds to even and odd rows
+    offsets = (128, 128) if dtype == torch.bfloat16 else (1024, 64)  # what unpacking adds to even and odd rows
     shifted = zeros + torch.tensor(offsets, device=zeros.device).repeat(len(zeros) // 2)[:, None]
     grids = F.pad(torch.stack([scales.to(dtype), shifted.to(dtype)]), (0, -scales.shape[1] % groups_per_chunk))
     field, tile, g, odd, chunk, group = range(6)

@@ -121,6 +121,7 @@ def test_w4a16_with_ragged_features_and_depth(bench):
         GemmShape(16, 32, 32),
         GemmShape(960, 576, 64),
         GemmShape(4096, 14336, 128),
+        GemmShape(28672, 1024, 128, gated=True),
         GemmShape(9728, 896, 128, biased=True, gated=True),
     ],
     ids=str,

@@ -39,14 +39,20 @@ struct Codes {
   }
 
   // A nibble set into the mantissa of a power of two whose last place is one gives that power plus the code, exactly.
-  INLINE void unpack(Pair (&fragment)[4], int step) const {
+  INLINE void unpack_offset_codes(Pair (&fragment)[4], int step) const {
     const unsigned word = words.steps[step];
     UNROLL for (int i = 0; i < 4; ++i) {
       if (BFLOAT16) fragment[i] = mask_and_set(word >> 4 * i, 0x000f000f, 0x43004300);  // 128 + code
       else if (i % 2 == 0) fragment[i] = mask_and_set(word >> 4 * i, 0x000f000f, 0x64006400);  // 1024 + code
       else fragment[i] = mask_and_set(word >> 4 * (i - 1), 0x00f000f0, 0x54005400);  // 64 + code, saving a shift
     }
-    const Record::Grid grid = grids[step * 16 / GROUP];
+  }
+
+  INLINE Record::Grid grid_of(int step) const { return grids[step * 16 / GROUP]; }
+
+  INLINE void unpack_weights(Pair (&fragment)[4], int step) const {
+    unpack_offset_codes(fragment, step);
+    const Record::Grid grid = grid_of(step);
     UNROLL for (int i = 0; i < 4; i += 2) {
       fragment[i] = shift_and_scale<0>(fragment[i], grid.zeros, grid.scales);
       fragment[i + 1] = shift_and_scale<1>(fragment[i + 1], grid.zeros, grid.scales);

@@ -46,22 +46,53 @@ INLINE void copy_inputs(Stage& stage, const Scalar* x, int rows, int chunk) {
   }
 }
 
+// With few rows, the 16-bit arithmetic that turns codes into weights takes longer than the products. So the codes
+// are multiplied as they are, and each group's sums are put right afterwards:
+//   sum of weight * x = scale * (sum of code * x - zero * sum of x)
+constexpr bool SCALE_AFTERWARDS = ROWS <= 16;
+
+struct GroupSums {
+  Accumulators of_codes[TILES] = {}, of_x = {};
+
+  INLINE void move_into(Accumulators (&sums)[TILES], const Codes (&codes)[TILES], int step) {
+    UNROLL for (int tile = 0; tile < TILES; ++tile) {
+      const float2 scales = to_floats(codes[tile].grid_of(step).scales), zeros = to_floats(codes[tile].grid_of(step).zeros);
+      UNROLL for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile)
+        UNROLL for (int i = 0; i < 4; ++i) {
+          const float centred = fmaf(i < 2 ? -zeros.x : -zeros.y, of_x[row_tile][i], of_codes[tile][row_tile][i]);
+          sums[tile][row_tile][i] = fmaf(i < 2 ? scales.x : scales.y, centred, sums[tile][row_tile][i]);
+        }
+    }
+    *this = {};
+  }
+};
+
 INLINE void multiply(Accumulators (&sums)[TILES], const Stage& stage, int first_tile) {
+  constexpr Pair TWO_ONES = BFLOAT16 ? 0x3f803f80 : 0x3c003c00;
+  const Pair ones[4] = {TWO_ONES, TWO_ONES, TWO_ONES, TWO_ONES};
   const int lane = threadIdx.x % 32;
+  GroupSums group;
   UNROLL for (int half = 0; half < 2; ++half) {
     Codes codes[TILES];
     UNROLL for (int tile = 0; tile < TILES; ++tile) codes[tile].load(stage.weights[first_tile + tile], half);
     UNROLL for (int step = 0; step < 4; step += 2) {
-      Pair weights[2][TILES][4];
-      UNROLL for (int i = 0; i < 2; ++i)
-        UNROLL for (int tile = 0; tile < TILES; ++tile) codes[tile].unpack(weights[i][tile], step + i);
-      UNROLL for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile) {
-        Pair x[4];  // 8 rows by 32 inputs; with fewer rows than that, they repeat
-        load_matrices(x, &stage.x[8 * row_tile + lane % (ROWS < 8 ? ROWS : 8)][8 * half + 2 * step + lane / 8]);
-        UNROLL for (int i = 0; i < 2; ++i)
-          UNROLL for (int tile = 0; tile < TILES; ++tile)
-            mma(sums[tile][row_tile], weights[i][tile], x[2 * i], x[2 * i + 1]);
+      Pair x[ROW_TILES][4];  // 8 rows by 32 inputs each; with fewer rows than that, they repeat
+      UNROLL for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile)
+        load_matrices(x[row_tile], &stage.x[8 * row_tile + lane % (ROWS < 8 ? ROWS : 8)][8 * half + 2 * step + lane / 8]);
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const auto accumulate = [&](Accumulators& into, const Pair (&fragment)[4]) {
+          UNROLL for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile)
+            mma(into[row_tile], fragment, x[row_tile][2 * i], x[row_tile][2 * i + 1]);
+        };
+        if (SCALE_AFTERWARDS) accumulate(group.of_x, ones);
+        UNROLL for (int tile = 0; tile < TILES; ++tile) {
+          Pair fragment[4];
+          if (SCALE_AFTERWARDS) codes[tile].unpack_offset_codes(fragment, step + i);
+          else codes[tile].unpack_weights(fragment, step + i);
+          accumulate(SCALE_AFTERWARDS ? group.of_codes[tile] : sums[tile], fragment);
+        }
       }
+      if (SCALE_AFTERWARDS && (64 * half + 16 * step + 32) % GROUP == 0) group.move_into(sums, codes, step);
     }
   }
 }
@@ -118,12 +149,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   }
 
   Accumulators sums[TILES] = {};
-  _Pragma("unroll 1") for (int chunk = first_chunk, slot = 0; chunk < CHUNKS; chunk += STRIDE) {
+  // Every team makes the same number of rounds, though the last may have no chunk for it.
+  _Pragma("unroll 1") for (int chunk = first_chunk, slot = 0; chunk - team < CHUNKS; chunk += STRIDE) {
     wait_for_copies<STAGES - 1>();
     team_barrier();
-    multiply(sums, stages[slot], first_tile);
-    if (const int next = chunk + STAGES * STRIDE; next < CHUNKS) {
-      team_barrier();
+    if (CHUNKS % TEAMS == 0 || chunk < CHUNKS) multiply(sums, stages[slot], first_tile);
+    const int next = chunk + STAGES * STRIDE;
+    if (next - team < CHUNKS) team_barrier();
+    if (next < CHUNKS) {
       copy_weights(stages[slot], weights, next);
       copy_inputs(stages[slot], x, rows - first_row, next);
     }

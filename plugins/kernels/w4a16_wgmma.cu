@@ -90,6 +90,7 @@ INLINE void load(Shared& shared, const Share& share, const TensorMap* x, const R
 INLINE void multiply(Accumulators (&sums)[TILES], Shared& shared, Slot& slot, int chunks) {
   const int first_tile = threadIdx.x / 32 * TILES;
   const auto release = [&](int index) {
+    __syncwarp();  // one lane speaks for the reads of all
     if (threadIdx.x % 32 == 0) barrier_arrive(&shared.drained[index]);
   };
   const auto pin_sums = [&] {
@@ -106,7 +107,7 @@ INLINE void multiply(Accumulators (&sums)[TILES], Shared& shared, Slot& slot, in
       UNROLL for (int tile = 0; tile < TILES; ++tile) {
         Codes codes;
         codes.load(shared.stages.weights[slot.index][first_tile + tile], half);
-        UNROLL for (int step = 0; step < 4; ++step) codes.unpack(weights[tile][step], step);
+        UNROLL for (int step = 0; step < 4; ++step) codes.unpack_weights(weights[tile][step], step);
       }
       UNROLL for (int i = 0; i < 16 * TILES; ++i) pin(weights[i / 16][i / 4 % 4][i % 4]);
       begin_products();

@@ -34,6 +34,11 @@ class Tiling:
     def block_features(self) -> int:
         raise NotImplementedError
 
+    @property
+    def parts(self) -> int:
+        """How many pipelines divide the inputs of one patch."""
+        return self.splits
+
     def shared_bytes(self, shape: GemmShape) -> int:
         raise NotImplementedError
 
@@ -64,10 +69,13 @@ class MmaTiling(Tiling):
     def block_features(self) -> int:
         return TILE * self.tiles * self.team_warps
 
+    @property
+    def parts(self) -> int:
+        return self.splits * self.teams
+
     def shared_bytes(self, shape: GemmShape) -> int:
         stage = self._weight_bytes(shape) + self.rows * (2 * CHUNK + 16)
-        reduces = self.teams * self.splits > 1
-        return self.teams * max(self.stages * stage, self._partial_bytes() if reduces else 0)
+        return self.teams * max(self.stages * stage, self._partial_bytes() if self.parts > 1 else 0)
 
     def variant(self, kernels: KernelSet, shape: GemmShape, max_rows: int | None) -> Variant:
         launch = kernels.launch(
