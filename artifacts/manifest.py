@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmkiln.artifacts.plans import PlanKey
+from lmkiln.artifacts.probes import Deviation
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "lmkiln"
@@ -39,7 +40,7 @@ class Quality:
 class PlanEntry:
     key: PlanKey
     ops: dict[str, int]
-    probe_tolerance: float
+    probe_tolerance: Deviation
     built_with: dict[str, str]
 
 

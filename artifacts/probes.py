@@ -17,6 +17,24 @@ class Probe:
     expected: Tensor  # float32 [tokens, SKETCH_WIDTH]
 
 
+@dataclass(frozen=True)
+class Deviation:
+    """How far rows of logits lie, or may lie, from the expected ones.
+
+    The worst row shows a fault in a few places. The median varies less, so it shows a slight fault in all of them.
+    """
+
+    worst: float
+    median: float
+
+    @classmethod
+    def of(cls, errors: Tensor) -> "Deviation":
+        return cls(float(errors.max()), float(errors.median()))
+
+    def __str__(self) -> str:
+        return f"{self.worst:.2g} at worst and {self.median:.2g} in the median"
+
+
 def sketch(logits: Tensor) -> Tensor:
     """Folds each row into a few sums. Every logit counts; a row's mean, which softmax ignores, does not."""
     logits = logits.float()

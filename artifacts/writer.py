@@ -49,7 +49,7 @@ class ArtifactWriter:
 
     def add_weights(self, tensors: Sequence[PendingTensor]) -> dict[str, Location]:
         """Writes safetensors shards one tensor at a time; the library's own writer needs a whole shard in memory."""
-        locations = {}
+        locations: dict[str, Location] = {}
         for index, shard in enumerate(_split_into_shards(tensors)):
             file = f"{WEIGHTS_FOLDER}/{index:05}.safetensors"
             shard.sort(key=lambda tensor: -tensor.dtype.itemsize)  # keeps every tensor aligned

@@ -12,7 +12,7 @@ from lmkiln import __version__, corpus
 from lmkiln.artifacts import records
 from lmkiln.artifacts.manifest import Dimensions, Manifest, PlanEntry, Quality, Source
 from lmkiln.artifacts.plans import PLAN_FILE, PlanKey
-from lmkiln.artifacts.probes import PROBES_FILE, encode_probes
+from lmkiln.artifacts.probes import PROBES_FILE, Deviation, encode_probes
 from lmkiln.artifacts.staging import staged
 from lmkiln.artifacts.text import TEXT_FILE, TOKENIZER_FILE
 from lmkiln.artifacts.writer import GRAPH_FILE, ArtifactWriter, PendingTensor
@@ -74,19 +74,15 @@ class _Compile:
         self.parameters = sum(math.prod(graphs.shape_of(weight)) for weight in self.graph.initializers.values())
 
         self.quality: Quality | None = None
-        self.tolerances: dict[str, float] = {}
+        self.tolerances: dict[str, Deviation] = {}
         self.plans: list[PlanEntry] = []
 
     def run(self, report: Report) -> None:
         # The costs only pace the progress bar. Their unit is one token through the model on a CPU.
-        calibration_tokens = sum(map(len, self.samples))
-        plan_cost = sum(3e11 if key.arch else 1e10 for key in self.keys) / self.parameters
+        quantising_cost = 2 * sum(map(len, self.samples)) + 10_000 if self.samples else 300
+        plan_cost = sum(6e11 if key.arch else 1e10 for key in self.keys) / self.parameters
         stages = [
-            (
-                "Quantising",
-                self.quantise,
-                (2 * calibration_tokens + 10_000 if self.samples else 300) if self.group_size else 0,
-            ),
+            ("Quantising", self.quantise, quantising_cost if self.group_size else 0),
             ("Measuring quality", self.measure, 5_000 if self.samples else 0),
             ("Recording probes", self.record_probes, 600),
             ("Building plans", self.build_plans, plan_cost),

@@ -13,7 +13,7 @@ def as_json(artifact: Artifact) -> dict[str, Any]:
             "key": str(plan.key),
             **dataclasses.asdict(plan.key),
             "ops": plan.ops,
-            "probe_tolerance": plan.probe_tolerance,
+            "probe_tolerance": dataclasses.asdict(plan.probe_tolerance),
             "built_with": plan.built_with,
         }
         for plan in manifest.plans

@@ -1,6 +1,7 @@
 """The NVIDIA architectures that the kernels are built for."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -74,7 +75,7 @@ def local_gpu() -> Gpu | None:
     """torch's current device, if it has one."""
     if not torch.cuda.is_available():
         return None
-    card = torch.cuda.get_device_properties()
+    card: Any = torch.cuda.get_device_properties()
     return Gpu(card.name, 10 * card.major + card.minor, card.shared_memory_per_block_optin)
 
 

@@ -4,6 +4,7 @@ import importlib
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -59,9 +60,7 @@ def load_model(folder: Path, target: str = "auto", tp: int | None = None, kv_bit
         raise UsageError(
             f"The GPU has too little free memory for {folder}, whose weights take {size / 1e9:.1f} GB."
         ) from None
-    log.info(
-        "Loaded %s on %s. Probes pass: %.2g, within %.2g.", entry.key, executor.device, error, entry.probe_tolerance
-    )
+    log.info("Loaded %s on %s. Its probes pass, off by %s.", entry.key, executor.device, error)
     return LoadedModel(executor, text, tokenizer)
 
 
@@ -92,7 +91,5 @@ def _preference(entry: PlanEntry) -> tuple[int, ...]:
     return rank, key.tp, -key.kv_bits, -(ARCHITECTURES[key.arch].number if key.arch in ARCHITECTURES else 0)
 
 
-def _executor_class(entry: PlanEntry) -> type[Executor]:
-    module = importlib.import_module(f"lmkiln.runtime.executors.{entry.key.target}")
-    executor: type[Executor] = getattr(module, _EXECUTORS[entry.key.kind])
-    return executor
+def _executor_class(entry: PlanEntry) -> Any:
+    return getattr(importlib.import_module(f"lmkiln.runtime.executors.{entry.key.target}"), _EXECUTORS[entry.key.kind])

@@ -39,9 +39,8 @@ class Sampling:
     def __post_init__(self) -> None:
         def require(name: str, kind: type, low: float, high: float, expected: str) -> None:
             value: Any = getattr(self, name)
-            if value is not None and (
-                isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high
-            ):
+            has_kind = isinstance(value, kind) and not isinstance(value, bool)
+            if value is not None and not (has_kind and low <= value <= high):
                 raise UsageError(f"{name} must be {expected}, not {value!r}.")
 
         require("max_tokens", numbers.Integral, 1, math.inf, "a positive integer")

@@ -89,10 +89,12 @@ def test_row_kernels(bench, width):
 
 
 def check_w4a16(bench, shape, row_counts, tilings=None):
+    bench.tolerance /= 3
     groups = (shape.features, shape.depth // shape.group_size)
     weight = Int4Weight(
         torch.randint(256, (shape.features, shape.depth // 2), dtype=torch.uint8).to(bench.device),
-        ((0.5 + torch.rand(groups)) / 6 / shape.depth**0.5).to(bench.device, bench.dtype),
+        # Scales of four bits make every weight exact in 16, which leaves only the output's own rounding.
+        (torch.randint(5, 16, groups) * 2.0 ** -(6 + shape.depth.bit_length() // 2)).to(bench.device, bench.dtype),
         torch.randint(16, groups, dtype=torch.uint8).to(bench.device),
     )
     bias = [bench.random(shape.features)] if shape.biased else []
@@ -180,7 +182,7 @@ def check_attention(bench, heads, kv_heads, head_dim, normalised, steps):
     ("heads", "kv_heads", "head_dim", "normalised"), [(7, 1, 80, True), (2, 2, 16, False), (18, 1, 32, False)]
 )
 def test_attention(bench, heads, kv_heads, head_dim, normalised):
-    decode = [[(0, 1)], [(64, 1)], [(1700, 1)], [(15, 1), (16, 1), (200, 1)]]
+    decode = [[(0, 1)], [(64, 1)], [(1700, 1)], [(15, 1), (16, 1), (200, 1)], [(5 * i, 1) for i in range(33)]]
     prefill = [[(0, 2)], [(0, 67)], [(130, 1), (61, 9), (0, 1), (64, 20)]]
     check_attention(bench, heads, kv_heads, head_dim, normalised, decode + prefill)
 
@@ -190,6 +192,6 @@ def test_attention(bench, heads, kv_heads, head_dim, normalised):
     ("heads", "kv_heads", "head_dim", "normalised"), [(32, 8, 128, False), (9, 3, 64, False), (4, 2, 256, True)]
 )
 def test_attention_at_real_sizes(bench, heads, kv_heads, head_dim, normalised):
-    decode = [[(37 * i % 700, 1) for i in range(batch)] for batch in (2, 5, 16, 33, 130)]
+    decode = [[(37 * i % 700, 1) for i in range(batch)] for batch in (2, 5, 16, 31, 64, 130)]
     long = [[(40_000, 1)], [(0, 1500)], [(3000, 300), (511, 1), (0, 129)]]
     check_attention(bench, heads, kv_heads, head_dim, normalised, decode + long)

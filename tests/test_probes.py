@@ -45,7 +45,7 @@ def test_a_kernel_that_writes_nothing(card, checkpoint, tmp_path, monkeypatch):
 @on_cuda
 def test_a_decode_kernel_that_does_not_write_the_cache(card, checkpoint, tmp_path, monkeypatch):
     plant_in_kernel(monkeypatch, "attention_decode.cu", "if (head_block == 0)", "if (false)")
-    with pytest.raises(lmkiln.CheckError, match=r"failed its probes .* in decode"):
+    with pytest.raises(lmkiln.CheckError, match=r"failed its probes .* in a decode step"):
         lmkiln.load(compile_for(card, checkpoint(), tmp_path, monkeypatch))
 
 
@@ -63,7 +63,7 @@ def test_one_heads_q_bias_given_to_its_whole_group_in_decode(card, checkpoint, t
     assert wrong_index in faulty
     lmkiln.load(artifact).close()
     plant_in_kernel(monkeypatch, "w4a16_mma.cu", '#include "w4a16.cuh"', faulty, "ROWS = 4;")
-    with pytest.raises(lmkiln.CheckError, match=r"failed its probes .* in decode"):
+    with pytest.raises(lmkiln.CheckError, match=r"failed its probes .* in a decode step"):
         lmkiln.load(compile_for(card, checkpoint(), tmp_path, monkeypatch))
 
 

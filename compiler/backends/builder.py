@@ -40,7 +40,7 @@ class OnnxBuilder:
             self._made[key] = self.initializer(ir.Tensor(array, dtype, name=f"constant_{len(self._made)}"))
         return self._made[key]
 
-    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+    def initializer(self, tensor: "ir.Tensor[Any] | ir.LazyTensor | ir.ExternalTensor") -> ir.Value:
         value = ir.val(tensor.name, tensor.dtype, ir.Shape(tensor.shape), const_value=tensor)
         self.graph.register_initializer(value)
         return value

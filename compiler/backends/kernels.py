@@ -50,7 +50,9 @@ class KernelLowering:
     def lower(self, node: ir.Node) -> tuple[Routine, list[str]]:
         """The node's routine, and the names of what it takes."""
         routine, operands = self._routine(node), self.operands(node)
-        self._row_limits |= {variant.max_rows for variant in routine.variants if variant.max_rows}
+        for variant in routine.variants:
+            if variant.max_rows and variant.max_rows < (MAX_SEQUENCES if variant.decode_only else MAX_TOKENS):
+                self._row_limits.add(variant.max_rows)
         return routine, operands
 
     def operands(self, node: ir.Node) -> list[str]:

@@ -89,10 +89,6 @@ INLINE void load(Shared& shared, const Share& share, const TensorMap* x, const R
 // While the tensor cores work on one half of a chunk, the next half is unpacked into a second set of registers.
 INLINE void multiply(Accumulators (&sums)[TILES], Shared& shared, Slot& slot, int chunks) {
   const int first_tile = threadIdx.x / 32 * TILES;
-  const auto release = [&](int index) {
-    __syncwarp();  // one lane speaks for the reads of all
-    if (threadIdx.x % 32 == 0) barrier_arrive(&shared.drained[index]);
-  };
   const auto pin_sums = [&] {
     UNROLL for (int tile = 0; tile < TILES; ++tile)
       UNROLL for (int i = 0; i < 4 * ROW_TILES; ++i) pin(sums[tile][i / 4][i % 4]);
@@ -116,12 +112,12 @@ INLINE void multiply(Accumulators (&sums)[TILES], Shared& shared, Slot& slot, in
           wgmma(sums[tile], weights[tile][step], &shared.stages.x[slot.index][half][0][16 * step]);
       commit_products();
       wait_for_products<1>();
-      if (half == 0 && chunk > 0) release(previous);
+      if (half == 0 && chunk > 0) barrier_arrive(&shared.drained[previous]);
     }
   }
   wait_for_products<0>();
   pin_sums();
-  release(previous);
+  barrier_arrive(&shared.drained[previous]);
 }
 
 // Each block of the cluster adds up and stores its own share of the patch.
@@ -159,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(WORKERS + LOADER_THREADS, BLOCKS_PE
   if (blockIdx.x >= share.patches()) return;
   if (threadIdx.x < STAGES) {
     barrier_init(&shared.filled[threadIdx.x], 1);
-    barrier_init(&shared.drained[threadIdx.x], WORKERS / 32);
+    barrier_init(&shared.drained[threadIdx.x], WORKERS);
     show_barriers_to_copy_engine();
   }
   __syncthreads();

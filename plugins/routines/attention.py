@@ -74,21 +74,25 @@ def _decode_variants(kernels: KernelSet, shape: AttentionShape) -> Iterator[Vari
 
     limit = kernels.architecture.shared_bytes
     warps, stages = next(choice for choice in [(4, 2), (4, 1), (2, 1)] if shared_bytes(*choice) <= limit)
-    constants = shape.constants(WARPS=warps, STAGES=stages)
 
-    def splits_for(rows: int) -> int:
-        return max(1, min(_MAX_SPLITS, 2 * kernels.architecture.processors // (rows * blocks_per_sequence)))
+    def division(rows: int) -> tuple[int, int]:
+        """Splits, and warps in each. Two blocks to an SM fill the card."""
+        splits = max(1, min(_MAX_SPLITS, 2 * kernels.architecture.processors // (rows * blocks_per_sequence)))
+        one_block_will_do = splits == 2 and shared_bytes(2 * warps, stages) <= limit  # and spares a merge
+        return (1, 2 * warps) if one_block_will_do else (splits, warps)
 
-    for splits, row_counts in itertools.groupby((2**power for power in range(10)), splits_for):
+    for (splits, block_warps), row_counts in itertools.groupby((2**power for power in range(11)), division):
         rows = max(row_counts)
-        grid = [Extent(blocks_per_sequence), Extent(factors={ROWS: 1}), Extent(splits)]
-        size = shared_bytes(warps, stages)
-        launch = kernels.launch("attention_decode.cu", constants, grid, 32 * warps, arguments, size)
-        if splits == 1:
-            yield Variant((launch,), decode_only=True)
-        else:
-            workspace = COUNTER_BYTES + rows * blocks_per_sequence * splits * partial_bytes
-            yield Variant((launch,), rows, decode_only=True, workspace_bytes=workspace)
+        launch = kernels.launch(
+            "attention_decode.cu",
+            shape.constants(WARPS=block_warps, STAGES=stages),
+            [blocks_per_sequence, Extent(factors={ROWS: 1}), splits],
+            32 * block_warps,
+            arguments,
+            shared_bytes(block_warps, stages),
+        )
+        workspace = COUNTER_BYTES + rows * blocks_per_sequence * splits * partial_bytes if splits > 1 else 0
+        yield Variant((launch,), rows, decode_only=True, workspace_bytes=workspace)
 
 
 def _prefill_variant(kernels: KernelSet, shape: AttentionShape) -> Variant:
@@ -104,18 +108,20 @@ def _prefill_variant(kernels: KernelSet, shape: AttentionShape) -> Variant:
     )
 
     # Two tiles a warp halve the reads of K and V from shared memory, where the registers allow it.
-    warps, tiles = 4, 2 if shape.head_dim <= 128 and kernels.architecture.number >= 80 else 1
+    tiles = 2 if shape.head_dim <= 128 and kernels.architecture.number >= 80 else 1
+
+    def shared_bytes(warps: int, keys: int) -> int:
+        return shape.shared_heads(warps * tiles * _TILE + 4 * keys)
+
+    choices = [(4, 64), (4, 32), (4, 16), (2, 16)]
+    warps, keys = next(choice for choice in choices if shared_bytes(*choice) <= kernels.architecture.shared_bytes)
     block_rows = warps * tiles * _TILE
-    limit = kernels.architecture.shared_bytes
-    keys = next(keys for keys in (64, 32, 16, 8) if shape.shared_heads(block_rows + 4 * keys) <= limit)
-    if keys < _TILE:
-        warps, block_rows, keys = warps // 2, block_rows // 2, _TILE
     attend = kernels.launch(
         "attention_prefill.cu",
         shape.constants(WARPS=warps, TILES=tiles, KEYS=keys),
         [shape.kv_heads, Extent(factors={ROWS: shape.group, SEQUENCES: block_rows}, divisor=block_rows)],
         32 * warps,
         [*paging, q_gain, "out", SEQUENCES, "table_width"],
-        shape.shared_heads(block_rows + 4 * keys),
+        shared_bytes(warps, keys),
     )
     return Variant((store, attend))

@@ -112,12 +112,12 @@ class WgmmaTiling(Tiling):
         return max(ring, self._partial_bytes() if self.splits > 1 else 0) + 16 * self.stages
 
     def variant(self, kernels: KernelSet, shape: GemmShape, max_rows: int | None) -> Variant:
-        if max_rows is not None and self.splits > 1:
+        slots = kernels.architecture.processors * self.blocks_per_sm
+        if max_rows is not None and (self.splits > 1 or self.patches(shape, max_rows) <= slots):
             blocks = Extent(self.patches(shape, max_rows))
         else:
-            assert self.splits == 1
-            few = max_rows and self.patches(shape, max_rows) <= kernels.architecture.processors * self.blocks_per_sm
-            blocks = Extent(self.patches(shape, max_rows)) if few else Extent(factors={PROCESSORS: self.blocks_per_sm})
+            assert self.splits == 1, "a cluster takes a single patch"
+            blocks = Extent(factors={PROCESSORS: self.blocks_per_sm})
         short_of_registers = self.worker_registers > 512 // math.ceil(self.blocks_per_sm * (self.warpgroups + 0.25))
         loader_threads = 128 if short_of_registers else 32
         launch = kernels.launch(

@@ -52,7 +52,7 @@ def _one_block_per_sm(architecture: Architecture, shape: GemmShape, rows: int) -
     share = math.ceil(share / math.ceil(share / most))
     team_warps = max(splits, math.ceil(share / _MOST_TILES))
     per_warp = math.ceil(share / team_warps)
-    warps = 16 if per_warp <= 3 and rows <= 8 else 8
+    warps = 16 if per_warp * math.ceil(rows / 8) <= 4 else 8  # as the registers allow
     tiling = MmaTiling(rows=rows, tiles=per_warp, team_warps=team_warps, teams=1, splits=splits, stages=2)
     teams = min(warps // team_warps, shape.chunks, architecture.shared_bytes // tiling.shared_bytes(shape))
     return replace(tiling, teams=max(teams, 1), stages=6)

@@ -32,7 +32,7 @@ class Chunk:
 
 
 class Executor(ABC):
-    """Runs one plan's steps over its own page pool."""
+    """Runs one plan's steps over its own page pool. Each target's is made from an artifact and a plan's entry."""
 
     page_count: int
 

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+# A strict editable install links each file, which mypy needs. A folder's time changes when it gains or loses one.
+SOURCE_FOLDERS := $(shell find interface artifacts compiler passes plugins runtime -type d -not -name __pycache__)
+
+.PHONY: demo test lint clean
+
+demo: .venv/linked
+	$(BIN)/lmkiln compile $(DEMO_MODEL) -o demo --quant awq
+	$(BIN)/lmkiln run demo "What is the capital of France?"
+
+test: .venv/linked
+	$(BIN)/pytest
+
+lint: .venv/linked
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p lmkiln
+
+clean:
+	rm -rf .venv build demo *.egg-info
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt setuptools -e '.[dev]'
+	touch $@
+
+.venv/linked: .venv/installed $(SOURCE_FOLDERS)
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e . --config-settings editable_mode=strict
+	touch $@

@@ -1,0 +1,117 @@
+"""Real TensorRT-RTX builds, with no GPU."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+import lmkiln
+from lmkiln.artifacts.reader import Artifact
+from lmkiln.compiler.backends import tensorrt as backend
+from lmkiln.plugins import architectures
+from lmkiln.plugins.tensorrt import builder
+from lmkiln.plugins.tensorrt.spec import PluginSpec
+from tests import models
+from tests.conftest import QUICK_AWQ
+
+CARDS = ["sm_75", "sm_86", "sm_120"]
+
+
+@pytest.mark.parametrize("no_plugins", [False, True], ids=["plugins", "no-plugins"])
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_both_forms_for_every_family(rtx_with_plugins, tmp_path, family, no_plugins):
+    model = models.make_model(tmp_path / "model", family, num_hidden_layers=1, intermediate_size=128)
+    output = lmkiln.compile(model, tmp_path / "out", target="tensorrt", arch=CARDS, no_plugins=no_plugins, **QUICK_AWQ)
+    artifact = Artifact(output)
+    assert [plan.key.arch for plan in artifact.manifest.plans] == CARDS
+    for plan in artifact.manifest.plans:
+        ours = {name: count for name, count in plan.ops.items() if "W4A16" in name or "Attention" in name}
+        assert ours == ({} if no_plugins else {"W4A16Linear": 3, "W4A16SwiGLU": 1, "RotaryPagedAttention": 1})
+        assert plan.ops.get("DequantizeLinear", 0) == 4 * no_plugins
+        # Each plugin wrote its field into the engine, and the other form holds nothing of ours.
+        assert artifact.read(plan.key.path("model.engine")).count(b'"input_types"') >= sum(ours.values())
+        assert (b'"input_types"' in artifact.read(plan.key.path("model.engine"))) != no_plugins
+
+
+def altering_the_network(monkeypatch, alter):
+    def build(library, job, folder, progress):
+        network = onnx.load(folder / builder.ONNX_NAME)
+        alter(network)
+        onnx.save(network, folder / builder.ONNX_NAME)
+        return builder.build_engine(library, job, folder, progress)
+
+    monkeypatch.setattr(backend, "build_engine", build)
+
+
+def first_plugin(network):
+    return next(node for node in network.graph.node if node.domain)
+
+
+def test_a_node_that_did_not_become_a_plugin_fails_the_build(rtx_with_plugins, checkpoint, tmp_path, monkeypatch):
+    def shadow_with_a_function(network):
+        node, helper = first_plugin(network), onnx.helper
+        first_half = helper.make_node("Split", node.input[:1], [node.output[0], "rest"], axis=1, num_outputs=2)
+        body = [first_half, helper.make_node("Identity", node.input[1:2], node.output[1:])]
+        opsets = [helper.make_opsetid("", 21)]
+        network.functions.append(helper.make_function(node.domain, node.op_type, node.input, node.output, body, opsets))
+
+    model = models.make_model(tmp_path / "model", "llama", num_hidden_layers=1)
+    altering_the_network(monkeypatch, shadow_with_a_function)
+    with pytest.raises(lmkiln.CheckError, match=r"did not make a plugin of layers\.0\.attention"):
+        lmkiln.compile(model, tmp_path / "out", target="tensorrt", arch="sm_86")
+
+
+def test_a_plugins_own_error_reaches_the_caller(rtx_with_plugins, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        PluginSpec, "encode", lambda spec: json.dumps(dataclasses.asdict(spec) | {"version": 9}).encode()
+    )
+    with pytest.raises(lmkiln.CheckError, match="plugins have version 9; this lmkiln reads 1"):
+        lmkiln.compile(checkpoint(), tmp_path, target="tensorrt", arch="sm_86")
+
+
+def test_the_builders_own_words_reach_the_caller(rtx, checkpoint, tmp_path, monkeypatch):
+    altering_the_network(monkeypatch, lambda network: setattr(network.graph.node[0], "op_type", "NoSuchOp"))
+    with pytest.raises(lmkiln.CheckError, match=r"could not read the network: .*NoSuchOp"):
+        lmkiln.compile(checkpoint(), tmp_path, target="tensorrt", arch="sm_86", no_plugins=True)
+
+
+def test_a_crash_in_the_library_is_a_message(rtx, checkpoint, tmp_path, monkeypatch):
+    crash = [sys.executable, "-c", "import os, sys; print('last words', file=sys.stderr, flush=True); os.abort()"]
+    start = subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda command, **options: start(crash, cwd=tmp_path, **options))
+    with pytest.raises(
+        lmkiln.CheckError, match=r"crashed \(SIGABRT\) while building the engine for sm_86\. last words"
+    ):
+        lmkiln.compile(checkpoint(), tmp_path / "out", target="tensorrt", arch="sm_86", no_plugins=True)
+
+
+@pytest.mark.parametrize("arch", ["sm_70", "sm_90"])
+def test_an_architecture_that_the_library_lacks_is_refused(rtx, checkpoint, tmp_path, arch):
+    with pytest.raises(
+        lmkiln.UsageError, match={"sm_70": "dropped sm_70", "sm_90": "`tensorrt` extra.*--target cuda"}[arch]
+    ):
+        lmkiln.compile(checkpoint(), tmp_path, target="tensorrt", arch=arch)
+
+
+def test_the_wrong_card_or_version_at_load(rtx, checkpoint, tmp_path, monkeypatch, caplog):
+    lmkiln.compile(checkpoint(), tmp_path, target=["tensorrt", "onnx"], arch="sm_86", no_plugins=True)
+    monkeypatch.setattr(architectures, "local_gpu", lambda: architectures.Gpu("L4", 89, 99 * 1024))
+    with pytest.raises(lmkiln.UsageError, match=r"built for sm_86, and this GPU is L4 \(sm_89\)"):
+        lmkiln.load(tmp_path, target="tensorrt")
+    monkeypatch.setattr(architectures, "local_gpu", lambda: architectures.Gpu("A10", 86, 99 * 1024))
+    monkeypatch.setattr(rtx, "version", "9.9")
+    lmkiln.load(tmp_path).close()
+    assert "Using onnx" in caplog.text
+    assert "this machine has tensorrt-rtx 9.9" in caplog.text
+
+
+def test_llama_3_8b_builds_from_its_shapes_alone(rtx_with_plugins):
+    output = subprocess.run(
+        [sys.executable, "-m", "benchmarks.tensorrt_build"], capture_output=True, text=True, check=True
+    )
+    figures = json.loads(output.stdout)
+    assert [figures["ops"][name] for name in ("W4A16Linear", "W4A16SwiGLU", "RotaryPagedAttention")] == [96, 32, 32]
+    assert figures["peak_gb"] < 2

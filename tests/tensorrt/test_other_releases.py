@@ -1,0 +1,34 @@
+"""`tensorrt` 10 and 11 cannot be installed from the package index alone, but their bindings can."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("version", ["10.13.2.6", "11.4.0.106"])
+def test_every_call_fits_the_releases_own_bindings(tmp_path, version):
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path, f"tensorrt-cu13-bindings=={version}"]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    # Empty files of the libraries' names let the bindings be imported and read. Nothing in them is ever called.
+    for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
+        empty = tmp_path / f"lib{name}.so.{version.partition('.')[0]}"
+        subprocess.run(["g++", "-shared", "-x", "c++", os.devnull, "-o", empty], check=True)
+
+    script = "import os, runpy, sys; flags = sys.getdlopenflags(); sys.setdlopenflags(os.RTLD_LAZY); import tensorrt_bindings; "
+    script += "sys.setdlopenflags(flags); runpy.run_path(sys.argv[1], run_name='__main__')"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "LD_LIBRARY_PATH": str(tmp_path)}
+    command = [sys.executable, "-c", script, Path(__file__).with_name("signatures.py")]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    only_for_these_releases = {
+        "IBuilderConfig.create_timing_cache",
+        "IBuilderConfig.set_timing_cache",
+        "IBuilderConfig.get_timing_cache",
+        "ITimingCache.serialize",
+        "ICudaEngine.create_execution_context",
+    }
+    assert only_for_these_releases | {"IExecutionContext.execute_async_v3"} <= set(result.stdout.split())

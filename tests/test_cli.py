@@ -1,0 +1,95 @@
+import io
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+
+import lmkiln
+from lmkiln import cli
+
+
+@pytest.fixture
+def lmkiln_cli(monkeypatch, capsys):
+    """Returns the exit status, stdout and stderr."""
+
+    def call(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["lmkiln", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as caught:
+            cli.main()
+        return (caught.value.code, *capsys.readouterr())
+
+    monkeypatch.setattr(cli.faulthandler, "enable", lambda: None)  # it needs a real stderr
+    monkeypatch.setattr(logging.getLogger("lmkiln"), "handlers", [])
+    return call
+
+
+def test_help_imports_nothing_heavy():
+    output = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "lmkiln", "--help"], capture_output=True, text=True
+    )
+    assert "compile" in output.stdout
+    assert not any(f" {heavy}\n" in output.stderr for heavy in ("torch", "numpy", "onnx_ir"))
+
+
+def test_compile_then_inspect(lmkiln_cli, checkpoint, tmp_path):
+    flags = ["--quant", "awq", "--calib-samples", 2, "--target", "onnx"]
+    status, out, err = lmkiln_cli("compile", checkpoint(), "-o", tmp_path, *flags)
+    assert (status, "groups of 64" in out, "KL " in out, " MB" in out, "Quantising" in err) == (0, *[True] * 4)
+    [plan] = json.loads(lmkiln_cli("inspect", tmp_path, "--json")[1])["plans"]
+    assert (plan["target"], plan["tp"], plan["kv_bits"], plan["ops"]["MatMulNBits"]) == ("onnx", 1, 16, 8)
+
+
+def test_run_prints_only_the_answer_and_a_chat_remembers(lmkiln_cli, onnx_artifact):
+    messages = [{"role": "user", "content": "One"}]
+    with lmkiln.load(onnx_artifact) as engine:
+        [raw] = engine.generate(["One"], max_tokens=9)
+        first = engine.chat(messages, max_tokens=9).text
+        messages += [{"role": "assistant", "content": first}, {"role": "user", "content": "Two"}]
+        second = engine.chat(messages, max_tokens=9).text
+    assert lmkiln_cli("run", onnx_artifact, "One", "--raw", "--max-tokens", 9)[:2] == (0, f"{raw.text}\n")
+    assert lmkiln_cli("run", onnx_artifact, "--max-tokens", 9, stdin="One\n\nTwo\n")[:2] == (0, f"{first}\n{second}\n")
+
+
+def test_run_compiles_a_model_once_and_again_when_it_changes(lmkiln_cli, model):
+    def compiled():
+        status, _, err = lmkiln_cli("run", model, "Hi", "--max-tokens", 1, "--target", "onnx")
+        assert status == 0
+        return "Building plans" in err
+
+    assert [compiled(), compiled()] == [True, False]
+    (model / "model.safetensors").touch()
+    assert compiled()
+
+
+def test_random_weights_need_only_a_config_and_say_so_everywhere(lmkiln_cli, checkpoint, tmp_path):
+    (tmp_path / "config.json").write_bytes((checkpoint() / "config.json").read_bytes())
+    flags = ["--random-weights", "--quant", "awq", "--target", "onnx"]
+    assert "RANDOM WEIGHTS" in lmkiln_cli("compile", tmp_path, "-o", tmp_path / "out", *flags)[1]
+    _, out, err = lmkiln_cli("bench", tmp_path / "out", "--batch", "1,3", "--context", 64, "--prefill", 100, "--json")
+    report = json.loads(out)
+    assert ("random weights" in err, report["random_weights"], report["prefill"]["tokens"]) == (True, True, 100)
+    assert [round(row["tokens_per_s"] * row["step_ms"] / 1e3) for row in report["decode"]] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["x" * 400], "but the context holds 320"),
+        (["Hi", "--temperature", "nan"], "temperature must be"),
+        (["Hi", "--quant", "awq"], "already compiled"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(lmkiln_cli, onnx_artifact, arguments, expected):
+    status, out, err = lmkiln_cli("run", onnx_artifact, *arguments)
+    assert (status, out, err.count("error: ")) == (2, "", 1)
+    assert expected in err.splitlines()[-1]
+
+
+def test_a_failed_check_exits_1(lmkiln_cli, artifact):
+    (artifact / "probes.safetensors").write_bytes(b"")
+    status, out, err = lmkiln_cli("run", artifact, "Hi")
+    assert (status, out, len(err.splitlines())) == (1, "", 1)
