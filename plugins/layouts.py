@@ -69,6 +69,10 @@ def signed_offsets(dtype: torch.dtype, scales: Tensor, zeros: Tensor) -> Tensor:
     return ((8 - zeros.float()) * scales.to(dtype)).T
 
 
+def dequantised(dtype: torch.dtype, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    return Int4Weight(codes, scales, zeros).dequantise().to(dtype)
+
+
 def transposed(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return dense(dtype, tensor).T
 
@@ -84,6 +88,7 @@ LAYOUTS: dict[str, Callable[..., Tensor]] = {
         nbits_zeros,
         signed_codes,
         signed_offsets,
+        dequantised,
         transposed,
     )
 }

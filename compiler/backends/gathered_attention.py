@@ -17,6 +17,7 @@ FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 def gathered_attention(
     op: OnnxBuilder,
     widen: Callable[[ir.Value], ir.Value],
+    product: Callable[[ir.Value, ir.Value], ir.Value],
     q: ir.Value,
     k: ir.Value,
     v: ir.Value,
@@ -25,7 +26,7 @@ def gathered_attention(
     page_table: ir.Value,
     heads: tuple[int, int, int],
 ) -> ir.Value:
-    """`slabs` is the pool as [pages * 2 * kv_heads, page_size, head_dim]. Scores can overflow float16."""
+    """`slabs` is the pool as [pages * 2 * kv_heads, page_size, head_dim]. It computes in float32."""
     kv_heads, group, head_dim = heads
     sequences = op.size(page_table, 0)
 
@@ -41,15 +42,15 @@ def gathered_attention(
         return widen(op("Reshape", op("Gather", slabs, op("Add", first_slabs, offsets)), [0, 0, -1, head_dim]))
 
     queries = op("Mul", by_head(q, group), op.constant(1 / math.sqrt(head_dim), FLOAT))
-    scores = [op("MatMul", queries, op("Transpose", keys, perm=[0, 1, 3, 2])) for keys in (history(0), by_head(k, 1))]
+    scores = [product(queries, op("Transpose", keys, perm=[0, 1, 3, 2])) for keys in (history(0), by_head(k, 1))]
     assert slabs.shape is not None
     slots = op("Mul", op.size(page_table, 1), op.constant([slabs.shape[1]]))
     visible = _visibility(op, op("Reshape", positions, op("Concat", sequences, [1, -1, 1], axis=0)), slots, group)
     masked = op("Where", visible, op("Concat", *scores, axis=-1), op.constant(-1e30, FLOAT))
     weights = op("Softmax", masked, axis=-1)
 
-    from_history = op("MatMul", op("Slice", weights, [0], slots, [3]), history(1))
-    from_step = op("MatMul", op("Slice", weights, slots, [2**31 - 1], [3]), by_head(v, 1))
+    from_history = product(op("Slice", weights, [0], slots, [3]), history(1))
+    from_step = product(op("Slice", weights, slots, [2**31 - 1], [3]), by_head(v, 1))
     attended = op("Reshape", op("Add", from_history, from_step), [0, 0, group, -1, head_dim])
     return op("Reshape", op("Transpose", attended, perm=[0, 3, 1, 2, 4]), [-1, kv_heads * group * head_dim])
 

@@ -82,6 +82,10 @@ class StandardLowering(ABC):
     def narrow(self, x: ir.Value) -> ir.Value:
         return x if self.dtype == FLOAT else self.op("Cast", x, to=self.dtype)
 
+    def attention_product(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        """In float32, because scores can overflow float16."""
+        return self.op("MatMul", a, b)
+
     def _lower(self, node: ir.Node) -> Sequence[ir.Value]:
         op, sources = self.op, inputs_of(node)
         x, width = self.value(sources[0]), shape_of(node.outputs[0])[1]
@@ -132,4 +136,6 @@ class StandardLowering(ABC):
         op.output(new_rows, name_of(cache) + NEW_ROWS, self.dtype, ["tokens", 2, kv_heads, head_dim])
         slabs = op.input(name_of(cache), self.dtype, ["slabs", self.page_size, head_dim])
         heads = (kv_heads, group, head_dim)
-        return self.narrow(gathered_attention(op, self.widen, q, k, v, slabs, positions, page_table, heads))
+        return self.narrow(
+            gathered_attention(op, self.widen, self.attention_product, q, k, v, slabs, positions, page_table, heads)
+        )

@@ -1,6 +1,7 @@
 """The `tensorrt` target: an engine whose 4-bit linears and attention are our plugins, or one of standard layers."""
 
 import hashlib
+import logging
 import math
 import tempfile
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ from lmkiln.plugins.routines.attention import PAGE_SIZE
 from lmkiln.plugins.tensorrt import spec
 from lmkiln.plugins.tensorrt.builder import ONNX_NAME, BuildJob, build_engine
 from lmkiln.plugins.tensorrt.library import Library, library_that_builds
+
+log = logging.getLogger(__name__)
 
 _MAX_ELEMENTS = 2**31 - 1  # in one tensor
 _TYPE_NAMES = {ir.DataType.FLOAT16: "HALF", ir.DataType.BFLOAT16: "BF16", ir.DataType.INT32: "INT32"}
@@ -108,6 +111,20 @@ class PluginFreeLowering(StandardLowering):
         return [self.with_bias(self.narrow(op("Add", self.widen(product), op("MatMul", group_sums, offsets))), bias)]
 
 
+class TuringLowering(PluginFreeLowering):
+    """On sm_75, TensorRT-RTX has neither INT4 nor float32 products, so all of them are float16."""
+
+    def attention_product(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.widen(self.op("MatMul", self.narrow(a), self.narrow(b)))
+
+    def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
+        if not isinstance(op_of(node), W4A16Linear):
+            return None
+        x, codes, scales, zeros, *bias = inputs_of(node)
+        weight = self.weight(name_of(codes), Binding("dequantised", (name_of(codes), name_of(scales), name_of(zeros))))
+        return [self.op("Gemm", self.value(x), weight, *map(self.value, bias), transB=1)]
+
+
 def _library(key: PlanKey) -> Library:
     assert key.arch is not None
     gpu = local_gpu()
@@ -142,7 +159,10 @@ def _lower_with_plugins(graph: ir.Graph, job: Job) -> Lowered:
 
 
 def _lower_without_plugins(graph: ir.Graph, job: Job) -> Lowered:
-    lowering = PluginFreeLowering(graph, job.key)
+    turing = job.key.arch == "sm_75"
+    if turing and any(isinstance(op_of(node), W4A16Linear) for node in graph):
+        log.warning("sm_75 has no INT4 layers, so %s holds its weights in float16. Plugins keep them 4-bit.", job.key)
+    lowering = (TuringLowering if turing else PluginFreeLowering)(graph, job.key)
     network = lowering.run()
     plan = lowering.plan(_max_pages(graph, standard.PAGE_SIZE))
     assert plan.max_pages is not None

@@ -70,8 +70,8 @@ class TensorRT(Library):
     package = "tensorrt"
 
     def refusal(self, arch: str, local_arch: str | None, plugins: bool) -> str | None:
-        if self.release < (10, 13):
-            return f"{self} is older than 10.13"
+        if self.release < (10, 16):  # earlier bindings garble a plugin's fields under NumPy 2
+            return f"{self} is older than 10.16"
         if arch != local_arch:
             return f"{self} builds only for the GPU in this machine, which is {local_arch or 'missing'}"
         return None

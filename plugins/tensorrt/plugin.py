@@ -92,11 +92,11 @@ def _define_creator(trt: Any, plugins: Plugins) -> Any:
         @plugins.guard
         def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], builder: Any) -> list[Any]:
             index, axis = self.spec.routine.sizes[ROWS]
-            shapes = [[inputs[index][axis], builder.constant(width)] for width in self.spec.routine.outputs.values()]
-            if self.spec.in_place is not None:
-                pool = inputs[self.spec.in_place]
-                shapes.append([pool[i] for i in range(len(pool))])
-            return [trt.DimsExprs(shape) for shape in shapes]
+            shapes = []
+            for width in self.spec.routine.outputs.values():
+                shapes.append(trt.DimsExprs(2))
+                shapes[-1][0], shapes[-1][1] = inputs[index][axis], builder.constant(width)
+            return shapes if self.spec.in_place is None else [*shapes, trt.DimsExprs(inputs[self.spec.in_place])]
 
         def get_aliased_input(self, output: int) -> int:
             aliased = self.spec.in_place is not None and output == len(self.spec.routine.outputs)
@@ -143,7 +143,7 @@ def _define_creator(trt: Any, plugins: Plugins) -> Any:
         def __init__(self, name: str) -> None:
             super().__init__()
             self.name, self.plugin_version, self.plugin_namespace = name, PLUGIN_VERSION, NAMESPACE
-            blank = np.zeros(0, np.int8)
+            self._blank = blank = np.zeros(0, np.int8)
             self.field_names = trt.PluginFieldCollection([trt.PluginField(FIELD, blank, trt.PluginFieldType.INT8)])
 
         @plugins.guard

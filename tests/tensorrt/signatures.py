@@ -52,7 +52,7 @@ def call(function, name, given, keywords):
             and enums_fit
         ):
             checked.add(name)
-            kind = re.split(r"\.|::", result)[-1]
+            kind = re.split(r"\.|::", result)[-1] if name != "get_plugin_registry" else "IPluginRegistry"
             return ANSWERS[kind] if kind in ANSWERS else Checked(getattr(real, kind))
     raise AssertionError(f"{name} does not take {given} {keywords}:\n{function.__doc__}")
 
@@ -87,9 +87,9 @@ def main():
     spec = PluginSpec(
         routine=Routine(("x",), {"out": 8}, {"rows": (0, 0)}, (Variant(()),)), kernels="", input_types=("BF16",)
     )
-    fields = real.PluginFieldCollection(
-        [real.PluginField(FIELD, np.frombuffer(spec.encode(), np.int8), real.PluginFieldType.INT8)]
-    )
+    content = np.frombuffer(spec.encode(), np.int8)  # a field only points at its data
+    fields = real.PluginFieldCollection([real.PluginField(FIELD, content, real.PluginFieldType.INT8)])
+    assert len(real.DimsExprs(real.DimsExprs(2))) == 2
     creator = plugins_of(library).creators["W4A16Linear"]
     plugin = creator.create_plugin("node", fields, real.TensorRTPhase.BUILD).clone()
     assert creator.create_plugin("node", plugin.get_fields_to_serialize(), real.TensorRTPhase.RUNTIME).spec == spec

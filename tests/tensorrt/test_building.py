@@ -30,7 +30,7 @@ def test_both_forms_for_every_family(rtx_with_plugins, tmp_path, family, no_plug
     for plan in artifact.manifest.plans:
         ours = {name: count for name, count in plan.ops.items() if "W4A16" in name or "Attention" in name}
         assert ours == ({} if no_plugins else {"W4A16Linear": 3, "W4A16SwiGLU": 1, "RotaryPagedAttention": 1})
-        assert plan.ops.get("DequantizeLinear", 0) == 4 * no_plugins
+        assert plan.ops.get("DequantizeLinear", 0) == 4 * (no_plugins and plan.key.arch != "sm_75")
         # Each plugin wrote its field into the engine, and the other form holds nothing of ours.
         assert artifact.read(plan.key.path("model.engine")).count(b'"input_types"') >= sum(ours.values())
         assert (b'"input_types"' in artifact.read(plan.key.path("model.engine"))) != no_plugins
@@ -51,15 +51,16 @@ def first_plugin(network):
 
 
 def test_a_node_that_did_not_become_a_plugin_fails_the_build(rtx_with_plugins, checkpoint, tmp_path, monkeypatch):
-    def shadow_with_a_function(network):
-        node, helper = first_plugin(network), onnx.helper
-        first_half = helper.make_node("Split", node.input[:1], [node.output[0], "rest"], axis=1, num_outputs=2)
-        body = [first_half, helper.make_node("Identity", node.input[1:2], node.output[1:])]
-        opsets = [helper.make_opsetid("", 21)]
-        network.functions.append(helper.make_function(node.domain, node.op_type, node.input, node.output, body, opsets))
+    def make_standard(network):
+        node = first_plugin(network)
+        first_half = onnx.helper.make_node(
+            "Split", node.input[:1], [node.output[0], "rest"], node.name, axis=1, num_outputs=2
+        )
+        network.graph.node.append(onnx.helper.make_node("Identity", node.input[1:2], node.output[1:]))
+        node.CopyFrom(first_half)
 
     model = models.make_model(tmp_path / "model", "llama", num_hidden_layers=1)
-    altering_the_network(monkeypatch, shadow_with_a_function)
+    altering_the_network(monkeypatch, make_standard)
     with pytest.raises(lmkiln.CheckError, match=r"did not make a plugin of layers\.0\.attention"):
         lmkiln.compile(model, tmp_path / "out", target="tensorrt", arch="sm_86")
 

@@ -7,21 +7,30 @@ from pathlib import Path
 
 import pytest
 
+ENTRY_POINTS = [
+    *(
+        f"create{name}_INTERNAL"
+        for name in ("InferBuilder", "InferRefitter", "InferRuntime", "NvOnnxParser", "NvOnnxParserRefitter")
+    ),
+    *("getBuilderPluginRegistry", "getNvOnnxParserVersion", "getPluginRegistry", "initLibNvInferPlugins"),
+]
+
 
 @pytest.mark.network
-@pytest.mark.parametrize("version", ["10.13.2.6", "11.4.0.106"])
+@pytest.mark.parametrize("version", ["10.16.0.72", "11.4.0.106"])
 def test_every_call_fits_the_releases_own_bindings(tmp_path, version):
     install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path, f"tensorrt-cu13-bindings=={version}"]
     subprocess.run([sys.executable, "-m", *install], check=True)
-    # Empty files of the libraries' names let the bindings be imported and read. Nothing in them is ever called.
+    # Placeholders for the libraries let the bindings be imported and read. A call into one would abort.
+    source = "".join(f"void {name}(void) {{ __builtin_abort(); }}" for name in ENTRY_POINTS)
     for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
-        empty = tmp_path / f"lib{name}.so.{version.partition('.')[0]}"
-        subprocess.run(["g++", "-shared", "-x", "c++", os.devnull, "-o", empty], check=True)
+        placeholder = tmp_path / f"lib{name}.so.{version.partition('.')[0]}"
+        subprocess.run(
+            ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", placeholder], input=source, text=True, check=True
+        )
 
-    script = "import os, runpy, sys; flags = sys.getdlopenflags(); sys.setdlopenflags(os.RTLD_LAZY); import tensorrt_bindings; "
-    script += "sys.setdlopenflags(flags); runpy.run_path(sys.argv[1], run_name='__main__')"
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "LD_LIBRARY_PATH": str(tmp_path)}
-    command = [sys.executable, "-c", script, Path(__file__).with_name("signatures.py")]
+    command = [sys.executable, "-P", Path(__file__).with_name("signatures.py")]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     only_for_these_releases = {

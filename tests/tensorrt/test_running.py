@@ -66,8 +66,17 @@ class RtxWithItsDefaultTargets(libraries.TensorRTRTX):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "quant"), [("llama", "awq"), ("qwen3", "awq"), ("qwen2", "none")])
-def test_the_plugin_free_engine_end_to_end(checkpoint, tmp_path, monkeypatch, family, quant):
+@pytest.mark.parametrize(
+    ("family", "quant", "lowering"),
+    [
+        ("llama", "awq", backend.PluginFreeLowering),
+        ("qwen3", "awq", backend.PluginFreeLowering),
+        ("qwen2", "none", backend.PluginFreeLowering),
+        ("llama", "awq", backend.TuringLowering),
+    ],
+)
+def test_the_plugin_free_engine_end_to_end(checkpoint, tmp_path, monkeypatch, family, quant, lowering):
+    monkeypatch.setattr(backend, "PluginFreeLowering", lowering)
     rtx = libraries.load_library("tensorrt-rtx")
     if rtx and rtx.release == (1, 6) and architectures.local_gpu().arch == "sm_90":
         library = RtxWithItsDefaultTargets(rtx.trt)
