@@ -1,7 +1,7 @@
 """`lmkiln bench`."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from lmkiln.errors import UsageError
 from lmkiln.plugins.architectures import local_gpu
@@ -21,6 +21,17 @@ class BenchReport:
     device: str
     decode: list[DecodeTiming]
     prefill: PrefillTiming | None
+    baseline: "BenchReport | None" = None
+    ratios: dict[str, float] = field(default_factory=dict)  # of speed to the baseline's, by batch size or "prefill"
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}{' (random weights)' if self.random_weights else ''}, {self.plan}, {self.device}"
+
+    @property
+    def speeds(self) -> dict[str, float]:
+        speeds = {str(timing.batch): timing.tokens_per_s for timing in self.decode}
+        return speeds | ({"prefill": self.prefill.tokens_per_s} if self.prefill else {})
 
 
 def parse_batches(text: str) -> list[int]:
@@ -47,14 +58,17 @@ def run_bench(model: LoadedModel, batches: list[int] | None, context: int, prefi
     return BenchReport(source.name, source.random_weights, str(executor.key), device, decode, first_token)
 
 
+def compare(report: BenchReport, baseline: BenchReport) -> BenchReport:
+    ratios = {load: speed / baseline.speeds[load] for load, speed in report.speeds.items() if load in baseline.speeds}
+    return replace(report, baseline=baseline, ratios=ratios)
+
+
 def format_report(report: BenchReport) -> str:
-    lines = [f"{report.model}{' (random weights)' if report.random_weights else ''}, {report.plan}, {report.device}"]
-    for timing in report.decode:
-        what = f"decode, batch {timing.batch}, context {timing.context}"
-        lines.append(f"{what:<36}{timing.tokens_per_s:>10,.0f} tokens/s{timing.step_ms:>10.2f} ms a step")
+    rows = {str(t.batch): (f"decode, batch {t.batch}, context {t.context}", t.step_ms, "a step") for t in report.decode}
     if prefill := report.prefill:
-        what = f"prefill, {prefill.tokens} tokens"
-        lines.append(
-            f"{what:<36}{prefill.tokens_per_s:>10,.0f} tokens/s{prefill.first_token_ms:>10.2f} ms to the first token"
-        )
+        rows["prefill"] = (f"prefill, {prefill.tokens} tokens", prefill.first_token_ms, "to the first token")
+    lines = [report.title, *([f"against {report.baseline.title}"] if report.baseline else [])]
+    for load, (what, milliseconds, span) in rows.items():
+        ratio = f"{report.ratios[load]:7.2f}x" if load in report.ratios else ""
+        lines.append(f"{what:<32}{report.speeds[load]:>10,.0f} tokens/s{ratio}{milliseconds:>10.2f} ms {span}")
     return "\n".join(lines)

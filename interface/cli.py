@@ -2,6 +2,7 @@
 
 import dataclasses
 import faulthandler
+import io
 import json
 import logging
 import sys
@@ -42,6 +43,8 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 def main() -> None:
     terminal.show_logs()
     faulthandler.enable()  # a crash in a native library says where it happened
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="replace")
     try:
         app()
     except lmkiln.Error as error:
@@ -135,6 +138,9 @@ def run(
 @app.command()
 def bench(
     artifact: ArtifactPath,
+    baseline: Annotated[
+        Path | None, Argument(help="Another artifact, such as the float build, to compare with.")
+    ] = None,
     batch: Annotated[str | None, Option(help="Decode batch sizes. [default: those of 1,16,64,256 that fit]")] = None,
     context: Annotated[int, Option(min=1, help="Tokens in each decoding sequence.")] = 512,
     prefill: Annotated[int, Option(min=0, help="Tokens in the timed prompt; 0 for none.")] = 2048,
@@ -144,11 +150,15 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time decode and prefill through the engine loop."""
-    from lmkiln.bench import format_report, parse_batches, run_bench
+    from lmkiln.bench import compare, format_report, parse_batches, run_bench
     from lmkiln.runtime.loading import load_model
 
     batches = None if batch is None else parse_batches(batch)
-    report = run_bench(load_model(artifact, target, tp, kv_bits), batches, context, prefill)
+    folders = [artifact] if baseline is None else [artifact, baseline]
+    first, *others = (
+        run_bench(load_model(folder, target, tp, kv_bits), batches, context, prefill) for folder in folders
+    )
+    report = compare(first, others[0]) if others else first
     print(json.dumps(dataclasses.asdict(report), indent=2) if as_json else format_report(report))
 
 

@@ -146,7 +146,7 @@ class _Compile:
     def _manifest(self) -> Manifest:
         folder, config, options = self.source.folder, self.source.config, self.options
         calibration = {
-            "text": options.calib.name if options.calib else "built-in",
+            "text": options.calib.name if options.calib else "built-in text",
             "samples": len(self.samples),
             "tokens": sum(map(len, self.samples)),
         }

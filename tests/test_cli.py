@@ -1,6 +1,7 @@
 import io
 import json
 import logging
+import os
 import subprocess
 import sys
 
@@ -33,6 +34,12 @@ def test_help_imports_nothing_heavy():
     )
     assert "compile" in output.stdout
     assert not any(f" {heavy}\n" in output.stderr for heavy in ("torch", "numpy", "onnx_ir"))
+
+
+def test_an_ascii_terminal_is_no_crash(onnx_artifact):
+    command = [sys.executable, "-m", "lmkiln", "run", onnx_artifact, "Hi", "--max-tokens", "60", "--seed", "0"]
+    output = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
+    assert b"?" in output.stdout
 
 
 def test_compile_then_inspect(lmkiln_cli, checkpoint, tmp_path):
@@ -73,6 +80,15 @@ def test_random_weights_need_only_a_config_and_say_so_everywhere(lmkiln_cli, che
     report = json.loads(out)
     assert ("random weights" in err, report["random_weights"], report["prefill"]["tokens"]) == (True, True, 100)
     assert [round(row["tokens_per_s"] * row["step_ms"] / 1e3) for row in report["decode"]] == [1, 3]
+
+
+def test_bench_compares_two_artifacts(lmkiln_cli, onnx_artifact):
+    flags = ["--batch", 2, "--context", 64, "--prefill", 0]
+    report = json.loads(lmkiln_cli("bench", onnx_artifact, onnx_artifact, *flags, "--json")[1])
+    assert report["ratios"] == {
+        "2": report["decode"][0]["tokens_per_s"] / report["baseline"]["decode"][0]["tokens_per_s"]
+    }
+    assert "\nagainst " in lmkiln_cli("bench", onnx_artifact, onnx_artifact, *flags)[1]
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def _architectures(target: str, requested: Sequence[str]) -> Sequence[str | None
         return [None]
     for arch in requested:
         if arch == "sm_70" and target == "tensorrt":
-            raise UsageError("TensorRT dropped sm_70 (V100) in 10.5. Use --target cuda.")
+            raise UsageError("TensorRT dropped sm_70 (V100) in 10.5. Only --target onnx runs on such a machine.")
         _require(target, "--arch", arch, can.architectures)
     if requested:
         return requested

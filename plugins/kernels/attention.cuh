@@ -18,7 +18,8 @@ INLINE void copy_heads(SharedHead* destination, const Head* source, int present)
     const unsigned i = base + threadIdx.x % THREADS;
     const int row = i / HEAD_VECTORS;
     if (VECTORS % THREADS == 0 || i < VECTORS)
-      copy_async(&destination[row].vectors[i % HEAD_VECTORS], reinterpret_cast<const Vector*>(source) + i, row < present);
+      copy_async(&destination[row].vectors[i % HEAD_VECTORS], reinterpret_cast<const Vector*>(source) + i,
+                 row < present);
   }
 }
 
@@ -35,7 +36,8 @@ struct Attention {
 
   // With `masked`, a row sees only the first `visible(tile, half)` of the keys.
   template <int KEYS, typename Visible>
-  INLINE void attend(const SharedHead* queries, const SharedHead* keys, const SharedHead* values, bool masked, Visible visible) {
+  INLINE void attend(const SharedHead* queries, const SharedHead* keys, const SharedHead* values, bool masked,
+                     Visible visible) {
     const int lane = threadIdx.x % 32;
     float scores[TILES][KEYS / 8][4] = {};
     UNROLL for (int vector = 0; vector < HEAD_VECTORS; vector += 2) {

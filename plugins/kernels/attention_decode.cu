@@ -73,7 +73,8 @@ struct Merged {
 };
 
 // Merges the warps' results, then the splits', and stores them.
-INLINE void finish(const Attention<1>& attention, Shared& shared, Workspace* workspace, Head* out, int heads, int splits) {
+INLINE void finish(const Attention<1>& attention, Shared& shared, Workspace* workspace, Head* out, int heads,
+                   int splits) {
   const int lane = threadIdx.x % 32;
   __syncthreads();  // the partial results take the stages' memory
   UNROLL for (int half = 0; half < ceil_div(BLOCK_HEADS, 8); ++half) {
@@ -170,7 +171,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       key.store(stage.keys[position - at]), value.store(stage.values[position - at]);
       __syncwarp();
     }
-    attention.attend<SLICE>(shared.queries, stage.keys, stage.values, last, [&](int, int) { return position - at + 1; });
+    const auto visible = [&](int, int) { return position - at + 1; };
+    attention.attend<SLICE>(shared.queries, stage.keys, stage.values, last, visible);
     __syncwarp();
     copy_slice(stage, at + STAGES * WARPS * SLICE);
     slot = slot + 1 == STAGES ? 0 : slot + 1;

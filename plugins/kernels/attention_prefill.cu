@@ -69,10 +69,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     wait_for_copies<0>();
     __syncthreads();  // this round has arrived, and the other buffer has been read
     copy_round(key + KEYS);
-    if (key < warp_keys)
-      attention.attend<KEYS>(queries, shared.keys[key / KEYS % 2], shared.values[key / KEYS % 2],
-                             key + KEYS > keys_seen_by(warp_row),
-                             [&](int tile, int half) { return keys_seen_by(warp_row + 16 * tile + 8 * half + lane / 4) - key; });
+    const int buffer = key / KEYS % 2;
+    const bool masked = key + KEYS > keys_seen_by(warp_row);
+    const auto visible = [&](int tile, int half) {
+      return keys_seen_by(warp_row + 16 * tile + 8 * half + lane / 4) - key;
+    };
+    if (key < warp_keys) attention.attend<KEYS>(queries, shared.keys[buffer], shared.values[buffer], masked, visible);
   }
 
   UNROLL for (int tile = 0; tile < TILES; ++tile)

@@ -63,7 +63,8 @@ INLINE void cluster_barrier() { asm volatile("barrier.cluster.arrive; barrier.cl
 // What another block of the cluster holds at this place in its shared memory.
 INLINE float4 load_from_peer(const void* local, int block) {
   float4 value;
-  asm volatile("{.reg .u32 peer; mapa.shared::cluster.u32 peer, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [peer];}"
+  asm volatile("{.reg .u32 peer; mapa.shared::cluster.u32 peer, %4, %5;"
+               " ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [peer];}"
                : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
                : "r"(shared_address(local)), "r"(block));
   return value;

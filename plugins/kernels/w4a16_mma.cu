@@ -32,7 +32,8 @@ INLINE void copy_weights(Stage& stage, const Record* weights, int chunk) {
   UNROLL for (int base = 0; base < VECTORS; base += TEAM_THREADS) {
     const int i = base + threadIdx.x % TEAM_THREADS;
     if (base + TEAM_THREADS <= VECTORS || i < VECTORS)
-      copy_async(reinterpret_cast<Vector*>(stage.weights) + i, source + i, FEATURE_TILES % BLOCK_TILES == 0 || i < present);
+      copy_async(reinterpret_cast<Vector*>(stage.weights) + i, source + i,
+                 FEATURE_TILES % BLOCK_TILES == 0 || i < present);
   }
 }
 
@@ -56,7 +57,8 @@ struct GroupSums {
 
   INLINE void move_into(Accumulators (&sums)[TILES], const Codes (&codes)[TILES], int step) {
     UNROLL for (int tile = 0; tile < TILES; ++tile) {
-      const float2 scales = to_floats(codes[tile].grid_of(step).scales), zeros = to_floats(codes[tile].grid_of(step).zeros);
+      const Record::Grid grid = codes[tile].grid_of(step);
+      const float2 scales = to_floats(grid.scales), zeros = to_floats(grid.zeros);
       UNROLL for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile)
         UNROLL for (int i = 0; i < 4; ++i) {
           const float centred = fmaf(i < 2 ? -zeros.x : -zeros.y, of_x[row_tile][i], of_codes[tile][row_tile][i]);
@@ -70,7 +72,7 @@ struct GroupSums {
 INLINE void multiply(Accumulators (&sums)[TILES], const Stage& stage, int first_tile) {
   constexpr Pair TWO_ONES = BFLOAT16 ? 0x3f803f80 : 0x3c003c00;
   const Pair ones[4] = {TWO_ONES, TWO_ONES, TWO_ONES, TWO_ONES};
-  const int lane = threadIdx.x % 32;
+  const int lane = threadIdx.x % 32, row = lane % (ROWS < 8 ? ROWS : 8);
   GroupSums group;
   UNROLL for (int half = 0; half < 2; ++half) {
     Codes codes[TILES];
@@ -78,7 +80,7 @@ INLINE void multiply(Accumulators (&sums)[TILES], const Stage& stage, int first_
     UNROLL for (int step = 0; step < 4; step += 2) {
       Pair x[ROW_TILES][4];  // 8 rows by 32 inputs each; with fewer rows than that, they repeat
       UNROLL for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile)
-        load_matrices(x[row_tile], &stage.x[8 * row_tile + lane % (ROWS < 8 ? ROWS : 8)][8 * half + 2 * step + lane / 8]);
+        load_matrices(x[row_tile], &stage.x[8 * row_tile + row][8 * half + 2 * step + lane / 8]);
       UNROLL for (int i = 0; i < 2; ++i) {
         const auto accumulate = [&](Accumulators& into, const Pair (&fragment)[4]) {
           UNROLL for (int row_tile = 0; row_tile < ROW_TILES; ++row_tile)

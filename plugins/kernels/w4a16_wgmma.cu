@@ -121,16 +121,19 @@ INLINE void multiply(Accumulators (&sums)[TILES], Shared& shared, Slot& slot, in
 }
 
 // Each block of the cluster adds up and stores its own share of the patch.
-INLINE void reduce(const Accumulators (&sums)[TILES], Shared& shared, const Output& output, int first_row, int first_feature) {
+INLINE void reduce(const Accumulators (&sums)[TILES], Shared& shared, const Output& output, int first_row,
+                   int first_feature) {
   constexpr int QUADS = ROWS * BLOCK_FEATURES / 4, PER_THREAD = ceil_div(QUADS, SPLITS * WORKERS);
   named_barrier(1, WORKERS);  // the partial sums take the stages' memory
-  UNROLL for (int tile = 0; tile < TILES; ++tile) shared.partial.put(sums[tile], 16 * (threadIdx.x / 32 * TILES + tile));
+  UNROLL for (int tile = 0; tile < TILES; ++tile)
+    shared.partial.put(sums[tile], 16 * (threadIdx.x / 32 * TILES + tile));
   cluster_barrier();
 
   const auto for_each_quad = [&](auto action) {
     UNROLL for (int i = 0; i < PER_THREAD; ++i) {
       const int quad = (i * SPLITS + blockIdx.z) * WORKERS + threadIdx.x;
-      if (QUADS % (SPLITS * WORKERS) == 0 || quad < QUADS) action(i, 4 * quad / BLOCK_FEATURES, 4 * quad % BLOCK_FEATURES);
+      if (QUADS % (SPLITS * WORKERS) == 0 || quad < QUADS)
+        action(i, 4 * quad / BLOCK_FEATURES, 4 * quad % BLOCK_FEATURES);
     }
   };
   float4 totals[PER_THREAD] = {};

@@ -50,9 +50,9 @@ class OnnxExecutor(GatheringExecutor):
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(weight.numpy()) for weight in weights.values()]
         options.add_external_initializers(list(weights), values)  # the session copies them
 
-        wanted, settings = (
-            (_CUDA, {"device_id": self.device.index, "use_tf32": 0}) if self.device.type == "cuda" else (_CPU, {})
-        )
+        wanted, settings = _CPU, {}
+        if self.device.type == "cuda":
+            wanted, settings = _CUDA, {"device_id": self.device.index, "use_tf32": 0}
         session = onnxruntime.InferenceSession(self.read(ONNX_FILE), options, [(wanted, settings)], enable_fallback=0)
         if session.get_providers()[0] != wanted:
             raise UsageError(f"ONNX Runtime could not start {wanted}; its log says why. {_TO_USE_THE_CPU}")

@@ -116,7 +116,8 @@ inline int run_grid(dim3 grid, int threads, int cluster_size, int shared_bytes) 
     for (unsigned y = 0; y < grid.y; ++y)
       for (unsigned z = 0; z < grid.z && !status; z += cluster_size) {
         memset(shared, 0xff, stride * cluster_size);  // NaN, in every float format
-        for (int i = 0; i < cluster_size; ++i) cluster[i].index = {x, y, z + i}, cluster[i].shared = shared + i * stride;
+        for (int i = 0; i < cluster_size; ++i)
+          cluster[i].index = {x, y, z + i}, cluster[i].shared = shared + i * stride;
         run_cluster(fibers, threads * cluster_size);
         for (int i = 0; i < cluster_size; ++i)
           for (int at = shared_bytes; at < stride; ++at)

@@ -27,7 +27,9 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) { return (bits & mask) | set; }
 inline char* shared_memory() { return emulator::self->block->shared; }
 
-inline float to_float(Scalar bits) { return BFLOAT16 ? __uint_as_float(bits << 16) : __builtin_bit_cast(_Float16, bits); }
+inline float to_float(Scalar bits) {
+  return BFLOAT16 ? __uint_as_float(bits << 16) : __builtin_bit_cast(_Float16, bits);
+}
 inline Pair to_scalar(float x) {
   const unsigned bits = __builtin_bit_cast(unsigned, x);
   if (BFLOAT16) return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

@@ -50,7 +50,8 @@ inline void copy_box(void* destination, const TensorMap* map, int column, int ro
 inline void cluster_barrier() { emulator::pass(emulator::cluster_gate, emulator::alive); }
 
 inline float4 load_from_peer(const void* local, int block) {
-  return *reinterpret_cast<const float4*>(emulator::cluster[block].shared + (static_cast<const char*>(local) - shared_memory()));
+  const long offset = static_cast<const char*>(local) - shared_memory();
+  return *reinterpret_cast<const float4*>(emulator::cluster[block].shared + offset);
 }
 
 template <int COLUMN_TILES>
