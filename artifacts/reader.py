@@ -4,7 +4,7 @@ import functools
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
@@ -13,8 +13,6 @@ from lmkiln.artifacts import records
 from lmkiln.artifacts.manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileEntry, Manifest
 from lmkiln.artifacts.writer import WEIGHTS_FOLDER
 from lmkiln.errors import CheckError, UsageError
-
-Record = TypeVar("Record")
 
 
 class Artifact:
@@ -27,7 +25,7 @@ class Artifact:
         self._compare(name, hashlib.sha256(content).hexdigest())
         return content
 
-    def record(self, kind: type[Record], name: str) -> Record:
+    def record(self, kind: type[records.Record], name: str) -> records.Record:
         return records.decode(kind, self.read(name), str(self.folder / name))
 
     def tensor(self, name: str) -> Tensor:
@@ -40,6 +38,10 @@ class Artifact:
     @property
     def weight_files(self) -> dict[str, FileEntry]:
         return {name: entry for name, entry in self.manifest.files.items() if name.startswith(f"{WEIGHTS_FOLDER}/")}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(file.size for file in self.weight_files.values())
 
     @functools.cached_property
     def _shard_of(self) -> dict[str, Any]:

@@ -67,6 +67,7 @@ class _Compile:
             backend_for(key).check(self.graph, key)
         self.group_size = choose_group_size(self.graph, options.group_size) if options.quant == "awq" else None
         self.samples = self._calibration_samples() if self.group_size and not options.random_weights else []
+        self.held_out = self._held_out_sequences() if self.samples else []
         lengths = [min(length, self.context) for length in PROBE_LENGTHS]
         self.probes = source.within_vocabulary(
             corpus.probe_sequences(source.tokenizer, source.config.vocabulary, lengths)
@@ -104,10 +105,7 @@ class _Compile:
         graphs.check(self.graph, "quantisation")
 
     def measure(self, progress: Progress) -> None:
-        sequences = self.source.within_vocabulary(
-            corpus.evaluation_sequences(self.source.require_tokenizer(), self.context)
-        )
-        self.quality = measure_quality(self.original, self.graph, sequences, self.device, progress)
+        self.quality = measure_quality(self.original, self.graph, self.held_out, self.device, progress)
 
     def record_probes(self, progress: Progress) -> None:
         probes, self.tolerances = make_probes(
@@ -133,6 +131,9 @@ class _Compile:
         count = options.calib_samples or CALIBRATION_SAMPLES
         samples = corpus.calibration_samples(self.source.require_tokenizer(), options.calib, count, length)
         return self.source.within_vocabulary(samples)
+
+    def _held_out_sequences(self) -> list[list[int]]:
+        return self.source.within_vocabulary(corpus.evaluation_sequences(self.source.require_tokenizer(), self.context))
 
     def _build_plan(self, key: PlanKey, progress: Progress) -> PlanEntry:
         backend = backend_for(key)

@@ -18,7 +18,7 @@ def as_json(artifact: Artifact) -> dict[str, Any]:
         }
         for plan in manifest.plans
     ]
-    return {**dataclasses.asdict(manifest), "plans": plans, "weight_bytes": _weight_bytes(artifact)}
+    return {**dataclasses.asdict(manifest), "plans": plans, "weight_bytes": artifact.weight_bytes}
 
 
 def as_text(artifact: Artifact, with_ops: bool) -> str:
@@ -33,7 +33,7 @@ def as_text(artifact: Artifact, with_ops: bool) -> str:
         ("Model", source.name + (" (RANDOM WEIGHTS: for timing and sizing only)" if source.random_weights else "")),
         ("Shape", f"{source.family}, {dimensions.parameters / 1e6:,.1f}M parameters, context {dimensions.context}"),
         ("Weights", weights),
-        ("Size", f"{_megabytes(size)}, of which weights {_megabytes(_weight_bytes(artifact))}"),
+        ("Size", f"{_megabytes(size)}, of which weights {_megabytes(artifact.weight_bytes)}"),
     ]
     if quality := manifest.quality:
         agreement = f"top-1 agreement {quality.top1_agreement:.1%}"
@@ -45,10 +45,6 @@ def as_text(artifact: Artifact, with_ops: bool) -> str:
         if with_ops:
             rows.append(("", ", ".join(f"{count} {name}" for name, count in plan.ops.items())))
     return "\n".join(f"{label:<9}{text}" for label, text in rows)
-
-
-def _weight_bytes(artifact: Artifact) -> int:
-    return sum(file.size for file in artifact.weight_files.values())
 
 
 def _megabytes(size: int) -> str:

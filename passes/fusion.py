@@ -20,8 +20,7 @@ def fuse(graph: ir.Graph, fusions: Collection[type[Fused]]) -> ir.Graph:
 
 def _fuse_add_norm(add: ir.Node) -> None:
     """An `Add` and the whole-row `RMSNorm` straight after it. The sum stays available, as the residual."""
-    graph = add.graph
-    if not isinstance(op_of(add), Add) or graph is None:
+    if not isinstance(op_of(add), Add):
         return
     [total] = add.outputs
     for norm in total.consumers():

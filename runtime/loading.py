@@ -56,10 +56,8 @@ def load_model(folder: Path, target: str = "auto", tp: int | None = None, kv_bit
         error = replay_probes(executor, probes, entry.probe_tolerance)
         executor.after_probes()
     except torch.OutOfMemoryError:
-        size = sum(file.size for file in artifact.weight_files.values())
-        raise UsageError(
-            f"The GPU has too little free memory for {folder}, whose weights take {size / 1e9:.1f} GB."
-        ) from None
+        size = f"{artifact.weight_bytes / 1e9:.1f} GB"
+        raise UsageError(f"The GPU has too little free memory for {folder}, whose weights take {size}.") from None
     log.info("Loaded %s on %s. Its probes pass, off by %s.", entry.key, executor.device, error)
     return LoadedModel(executor, text, tokenizer)
 
