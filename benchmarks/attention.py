@@ -19,6 +19,7 @@ LOADS = {  # sequences, and each one's cached and new tokens
     "decode 64 x 512": (64, 511, 1),
     "decode 64 x 4096": (64, 4095, 1),
     "prefill 2048": (1, 0, 2048),
+    "prefill 2048 after 14336": (1, 14336, 2048),
 }
 
 
@@ -39,7 +40,7 @@ def time_load(dispatcher: Dispatcher, shape: AttentionShape, sequences: int, cac
         return out
 
     time = replay_us([functools.partial(attend, cache) for cache in caches])
-    return {"us": round(time, 1)} | ({"tb_per_s": round(caches[0].nbytes / time / 1e6, 2)} if cached else {})
+    return {"us": round(time, 1)} | ({"tb_per_s": round(caches[0].nbytes / time / 1e6, 2)} if new == 1 else {})
 
 
 def main() -> None:

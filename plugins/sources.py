@@ -58,6 +58,22 @@ class KernelSet:
         return cubins
 
 
+def wgmma_macros(columns: int, dtype: str) -> dict[str, str]:
+    """For ptx_hopper.cuh. The instruction names every accumulator, and C++ cannot loop inside an `asm` statement."""
+    count = columns // 2
+    *sums, a0, a1, a2, a3, descriptor, adds, as_it_lies = (f"%{index}" for index in range(count + 7))
+    operands = f"{{{', '.join(sums)}}}, {{{a0}, {a1}, {a2}, {a3}}}, {descriptor}, {adds}"
+    if dtype == "int8":
+        instruction, register = f"m64n{columns}k32.s32.s8.s8 {operands}", "r"
+    else:
+        scalar = "bf16" if dtype == "bfloat16" else "f16"
+        instruction, register = f"m64n{columns}k16.f32.{scalar}.{scalar} {operands}, 1, 1, {as_it_lies}", "f"
+    return {
+        "WGMMA_INSTRUCTION": f'"{instruction};"',
+        "WGMMA_ACCUMULATORS(c)": ", ".join(f'"+{register}"(c[{i // 4}][{i % 4}])' for i in range(count)),
+    }
+
+
 def _declare(name: str, value: Constant) -> str:
     if isinstance(value, tuple):
         return f"__device__ const float {name}[] = {{{', '.join(f'{item!r}f' for item in value)}}};"

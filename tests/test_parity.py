@@ -53,3 +53,10 @@ def test_onnx(check, family, quant, dtype):
 def test_cuda(check, monkeypatch, card, family, quant, dtype, kv_bits):
     architecture, _ = card.enter(monkeypatch)
     check(family, quant, dtype, kv_bits, target="cuda", arch=architecture.name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "kv_bits"), [("float16", KV_BITS), ("bfloat16", (16,))])
+def test_cuda_with_the_heads_of_large_models(tmp_path, dtype, kv_bits):
+    model = models.make_model(tmp_path / "model", "qwen3", head_dim=128)
+    check_parity(model, tmp_path / "out", "none", dtype, kv_bits, target="cuda")

@@ -25,7 +25,7 @@ struct Attention {
     UNROLL for (int tile = 0; tile < TILES; ++tile) peaks[tile][0] = peaks[tile][1] = NO_SCORE;
   }
 
-  // With `masked`, a row sees only the keys before `visible(tile, half)`, and of those the last WINDOW.
+  // A whole round on `mma`. `visible` is for `mask`, and counts only if `masked`.
   template <int KEYS, typename Visible>
   INLINE void attend(const SharedHead* queries, const SharedRow* keys, const SharedRow* values, bool masked,
                      Visible visible) {
@@ -47,25 +47,17 @@ struct Attention {
       }
     }
 
-    if (masked) {
-      UNROLL for (int tile = 0; tile < TILES; ++tile)
-        UNROLL for (int half = 0; half < HALVES; ++half) {
-          const int limit = visible(tile, half) - 2 * (lane % 4);
-          UNROLL for (int i = 0; i < KEYS / 4; ++i)
-            if (const int key = i / 2 * 8 + i % 2; key >= limit || (WINDOW && key < limit - WINDOW))
-              scores[tile][i / 2][2 * half + i % 2] = __uint_as_float(0xff800000);
-        }
+    if (masked)
+      UNROLL for (int tile = 0; tile < TILES; ++tile) mask(scores[tile], tile, visible);
+    UNROLL for (int tile = 0; tile < TILES; ++tile) {
+      float decays[HALVES];
+      UNROLL for (int half = 0; half < HALVES; ++half) decays[half] = exponentiate(scores[tile], tile, half);
+      rescale(tile, decays);
     }
-    UNROLL for (int tile = 0; tile < TILES; ++tile)
-      UNROLL for (int half = 0; half < HALVES; ++half) exponentiate(scores[tile], tile, half);
 
     UNROLL for (int key = 0; key < KEYS; key += 16) {
       Pair p[TILES][4];
-      UNROLL for (int tile = 0; tile < TILES; ++tile)
-        UNROLL for (int i = 0; i < 4; ++i) {
-          const float* pair = &scores[tile][key / 8 + i / 2][i % 2 * 2];
-          p[tile][i] = i % 2 < HALVES ? as_operand(to_pair<ATTEND_IN_BF16>(pair[0], pair[1])) : 0;
-        }
+      UNROLL for (int tile = 0; tile < TILES; ++tile) round_weights(p[tile], scores[tile], key);
       RowTile<true> value_tile;
       value_tile.open(values + key);
       UNROLL for (int vector = 0; vector < HEAD_VECTORS; vector += 2) {
@@ -82,10 +74,20 @@ struct Attention {
   // The whole warp must call it.
   INLINE float total(int tile, int half) const { return lane_sum<4>(totals[tile][half]); }
 
- private:
-  // Turns one row's scores into weights, and rescales what it has gathered so far to its new peak.
+  // A row sees only the keys before `visible(tile, half)`, and of those the last WINDOW.
+  template <int KEY_TILES, typename Visible>
+  static INLINE void mask(float (&scores)[KEY_TILES][4], int tile, Visible visible) {
+    UNROLL for (int half = 0; half < HALVES; ++half) {
+      const int limit = visible(tile, half) - 2 * (threadIdx.x % 4);
+      UNROLL for (int i = 0; i < 2 * KEY_TILES; ++i)
+        if (const int key = i / 2 * 8 + i % 2; key >= limit || (WINDOW && key < limit - WINDOW))
+          scores[i / 2][2 * half + i % 2] = __uint_as_float(0xff800000);
+    }
+  }
+
+  // Turns one row's scores into weights below its new peak. Returns the factor for `rescale`.
   template <int KEY_TILES>
-  INLINE void exponentiate(float (&scores)[KEY_TILES][4], int tile, int half) {
+  INLINE float exponentiate(float (&scores)[KEY_TILES][4], int tile, int half) {
     float top = NO_SCORE;
     UNROLL for (int i = 0; i < 2 * KEY_TILES; ++i) top = fmaxf(top, scores[i / 2][2 * half + i % 2]);
     const float peak = fmaxf(peaks[tile][half], lane_max<4>(top) * SCORE_SCALE);
@@ -97,6 +99,23 @@ struct Attention {
       score = fast_exp2(fmaf(score, SCORE_SCALE, -peak));
       totals[tile][half] += score;
     }
-    UNROLL for (int i = 0; i < HEAD_DIM / 4; ++i) weighted[tile][i / 2][2 * half + i % 2] *= decay;
+    return decay;
+  }
+
+  // Brings the values gathered so far to their rows' new peaks, which in a long context seldom move.
+  INLINE void rescale(int tile, const float (&decays)[HALVES]) {
+    // With two tiles, the branch would cost more in lost overlap than it saves.
+    if (TILES == 1 && !__any_sync(ALL_LANES, decays[0] != 1 || decays[HALVES - 1] != 1)) return;
+    UNROLL for (int i = 0; i < HEAD_DIM / 8; ++i)
+      UNROLL for (int j = 0; j < 2 * HALVES; ++j) weighted[tile][i][j] *= decays[j / 2];
+  }
+
+  // The weights of sixteen keys, as a product's first operand.
+  template <int KEY_TILES>
+  static INLINE void round_weights(Pair (&operand)[4], const float (&weights)[KEY_TILES][4], int key) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float* pair = &weights[key / 8 + i / 2][i % 2 * 2];
+      operand[i] = i % 2 < HALVES ? as_operand(to_pair<ATTEND_IN_BF16>(pair[0], pair[1])) : 0;
+    }
   }
 };

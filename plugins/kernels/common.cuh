@@ -22,14 +22,20 @@ constexpr float FLOAT_MAX = 3.4028235e38f;
 
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// What each thread of a block's working warpgroups may claim, once one more warpgroup has cut its own to `loaders`.
+__device__ constexpr int worker_registers(int warpgroups, int blocks_per_sm, int loaders) {
+  const int at_launch = 512 / blocks_per_sm / (warpgroups + 1) / 8 * 8;
+  return (at_launch * (warpgroups + 1) - loaders) / warpgroups / 8 * 8;
+}
+
 // Eight scalars: the widest load and store.
 struct alignas(16) Vector {
   Pair pairs[4];
 };
 
 // Over each run of LANES neighbouring lanes.
-template <int LANES = 32>
-INLINE float lane_sum(float value) {
+template <int LANES = 32, typename Value>
+INLINE Value lane_sum(Value value) {
   UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2)
     value += __shfl_xor_sync(ALL_LANES, value, distance);
   return value;

@@ -16,8 +16,7 @@ constexpr int FEATURE_BLOCKS = ceil_div(FEATURES, BLOCK_FEATURES);
 // Only a whole warpgroup can hand its registers to the workers.
 constexpr bool SHIFT_REGISTERS = LOADER_THREADS == 128;
 constexpr int LOADER_REGISTERS = 24;
-constexpr int LAUNCH_REGISTERS = 512 / BLOCKS_PER_SM / (WARPGROUPS + 1) / 8 * 8;
-constexpr int WORKER_REGISTERS = (LAUNCH_REGISTERS * (WARPGROUPS + 1) - LOADER_REGISTERS) / WARPGROUPS / 8 * 8;
+constexpr int WORKER_REGISTERS = worker_registers(WARPGROUPS, BLOCKS_PER_SM, LOADER_REGISTERS);
 
 struct Stages {
   Scalar x[STAGES][BOXES][ROWS][64];  // each box starts on a multiple of 1024 bytes, as its swizzle needs
@@ -90,12 +89,7 @@ INLINE void load(Shared& shared, const Share& share, const TensorMap* x, const R
 // While the tensor cores work on one half of a chunk, the next half is unpacked into a second set of registers.
 INLINE void multiply(Accumulators (&sums)[TILES], Shared& shared, Slot& slot, int chunks) {
   const int first_tile = threadIdx.x / 32 * TILES;
-  const auto pin_sums = [&] {
-    UNROLL for (int tile = 0; tile < TILES; ++tile)
-      UNROLL for (int i = 0; i < 4 * ROW_TILES; ++i) pin(sums[tile][i / 4][i % 4]);
-  };
-
-  pin_sums();
+  pin(sums);
   int previous = 0;
   _Pragma("unroll 1") for (int chunk = 0; chunk < chunks; ++chunk, previous = slot.index, slot.advance()) {
     barrier_wait(&shared.filled[slot.index], slot.lap);
@@ -106,7 +100,7 @@ INLINE void multiply(Accumulators (&sums)[TILES], Shared& shared, Slot& slot, in
         codes.load(shared.stages.weights[slot.index][first_tile + tile], half);
         UNROLL for (int step = 0; step < STEPS; ++step) codes.unpack_weights(weights[tile][step], step);
       }
-      UNROLL for (int i = 0; i < 4 * STEPS * TILES; ++i) pin(weights[i / 4 / STEPS][i / 4 % STEPS][i % 4]);
+      pin(weights);
       begin_products();
       UNROLL for (int step = 0; step < STEPS; ++step) {
         const int column = 16 * (STEPS * half + step);
@@ -119,7 +113,7 @@ INLINE void multiply(Accumulators (&sums)[TILES], Shared& shared, Slot& slot, in
     }
   }
   wait_for_products<0>();
-  pin_sums();
+  pin(sums);
   barrier_arrive(&shared.drained[previous]);
 }
 
@@ -163,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(WORKERS + LOADER_THREADS, BLOCKS_PE
   if (threadIdx.x < STAGES) {
     barrier_init(&shared.filled[threadIdx.x], 1);
     barrier_init(&shared.drained[threadIdx.x], WORKERS);
-    show_barriers_to_copy_engine();
+    show_shared_writes();
   }
   __syncthreads();
 

@@ -18,16 +18,13 @@ struct QkvRow {
   Head q[HEADS], k[KV_HEADS], v[KV_HEADS];
 };
 
-// The last sequence whose `start(sequence)` is at most `place`.
+// The last sequence whose `start(sequence)` is at most `place`. The whole warp must call it: counting in parallel
+// waits for memory once, where a search would at every step.
 template <typename Start>
 INLINE int find_sequence(int sequences, int place, Start start) {
-  int low = 0, high = sequences - 1;
-  while (low < high) {
-    const int middle = (low + high + 1) / 2;
-    if (start(middle) <= place) low = middle;
-    else high = middle - 1;
-  }
-  return low;
+  int earlier = 0;
+  _Pragma("unroll 4") for (int i = 1 + threadIdx.x % 32; i < sequences; i += 32) earlier += start(i) <= place;
+  return lane_sum(earlier);
 }
 
 // A head spread over a warp, so that each lane holds the columns that turn into one another.

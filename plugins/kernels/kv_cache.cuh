@@ -102,18 +102,17 @@ INLINE void store_row(const SpreadHead& head, Row& row, Pair& grid) {
 struct Grids {
   Pair offsets, steps;
 
-  INLINE void load(const SharedRow& first, const SharedRow& second) {
-    if (QUANTISED)
-      offsets = __byte_perm(first.grid, second.grid, 0x5410), steps = __byte_perm(first.grid, second.grid, 0x7632);
+  INLINE void set(Pair first, Pair second) {
+    offsets = __byte_perm(first, second, 0x5410), steps = __byte_perm(first, second, 0x7632);
   }
 
   // A code set into the mantissa of a power of two whose last place is one gives that power plus the code, exactly.
   INLINE Pair decode(Pair elements, int field) const {
     const bool upper_nibble = KV_BITS == 4 && field % 2;  // taken where it is, which saves a shift
     const Pair base = upper_nibble ? 0x54005400 : 0x64006400;  // 64, or 1024
-    const Pair offset_codes = KV_BITS == 8
-                                  ? __byte_perm(elements, base, field ? 0x5351 : 0x5250)
-                                  : mask_and_set(elements >> field / 2 * 8, upper_nibble ? 0x00f000f0 : 0x000f000f, base);
+    const Pair nibbles = upper_nibble ? 0x00f000f0 : 0x000f000f;
+    const Pair offset_codes = KV_BITS == 8 ? __byte_perm(elements, base, field ? 0x5351 : 0x5250)
+                                           : mask_and_set(elements >> field / 2 * 8, nibbles, base);
     const Pair codes = subtract_halves(offset_codes, base);
     return multiply_add_halves(codes, steps, offsets);
   }
@@ -128,7 +127,8 @@ struct RowTile {
   INLINE void open(const SharedRow* first) {
     rows = first;
     const int row = TRANSPOSED ? 2 * (operand_lane() % 4) : operand_lane() / 4;
-    UNROLL for (int half = 0; half < 2; ++half) grids[half].load(rows[8 * half + row], rows[8 * half + row + TRANSPOSED]);
+    UNROLL for (int half = 0; half < 2; ++half)
+      if (QUANTISED) grids[half].set(rows[8 * half + row].grid, rows[8 * half + row + TRANSPOSED].grid);
   }
 
   // Columns 8 * block to 8 * block + 15, as [block][half of the rows].

@@ -6,7 +6,8 @@ struct alignas(16) Order {
   int columns[8];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) permute_columns(const Scalar* x, const Order* order, Vector* out) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    permute_columns(const Scalar* x, const Order* order, Vector* out) {
   constexpr long long VECTORS = WIDTH / 8;
   start_next_kernel();
   const int column = blockIdx.y * THREADS + threadIdx.x;

@@ -11,7 +11,8 @@ INLINE void barrier_init(Barrier* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
 
-INLINE void show_barriers_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// The copy engine and `wgmma` see what this thread wrote to shared memory only after this.
+INLINE void show_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void barrier_arrive(Barrier* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
@@ -82,15 +83,19 @@ INLINE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
+enum Start { REPLACE, ADD };
+
 // Starts c[64 x 8 * COLUMN_TILES] += a[64 x 16] * b. Each warp holds 16 rows of a and c, laid out as for `mma`.
 // b is 16 columns of a box that `copy_box` brought, transposed. With int sums, each scalar is two int8.
-template <typename Sum, int COLUMN_TILES>
+// With BOXES_APART, in bytes, b is instead 16 rows of such boxes side by side, as they lie.
+template <Start START = ADD, int BOXES_APART = 0, typename Sum, int COLUMN_TILES>
 INLINE void wgmma(Sum (&c)[COLUMN_TILES][4], const Pair (&a)[4], const void* b) {
   constexpr unsigned long long SWIZZLE_128 = 1ull << 62, EIGHT_ROWS_APART = (1024ull >> 4) << 32;
-  const unsigned long long descriptor = SWIZZLE_128 | EIGHT_ROWS_APART | (shared_address(b) & 0x3ffff) >> 4;
+  constexpr unsigned long long LAYOUT = SWIZZLE_128 | EIGHT_ROWS_APART | (BOXES_APART >> 4) << 16;
   asm volatile("wgmma.mma_async.sync.aligned." WGMMA_INSTRUCTION
                : WGMMA_ACCUMULATORS(c)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(LAYOUT | (shared_address(b) & 0x3ffff) >> 4),
+                 "n"(int(START)), "n"(int(BOXES_APART > 0)));
 }
 
 // Orders register writes before the products that follow.
@@ -107,3 +112,8 @@ INLINE void wait_for_products() {
 INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 INLINE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 INLINE void pin(Pair& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <typename Element, int COUNT>
+INLINE void pin(Element (&array)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) pin(array[i]);
+}

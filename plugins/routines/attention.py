@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lmkiln.artifacts.kv import SMALLEST_STEP, mixing_run
-from lmkiln.plugins.launches import COUNTER_BYTES, NULL, ROWS, SEQUENCES, WORKSPACE, Extent, Routine, Variant
-from lmkiln.plugins.sources import Constant, KernelSet
+from lmkiln.plugins.launches import COUNTER_BYTES, NULL, ROWS, SEQUENCES, WORKSPACE, Extent, Launch, Routine, Variant
+from lmkiln.plugins.sources import Constant, KernelSet, wgmma_macros
 
 PAGE_SIZE = 64
 MAX_HEAD_DIM = 256
 
 _TILE = 16  # rows of a tensor-core tile, and keys of a decode slice
 _MAX_SPLITS = 24
+_PAGING = ("qkv", "cache", "positions", "query_starts", "page_table")
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,9 @@ class AttentionShape:
 
 
 def attention(kernels: KernelSet, shape: AttentionShape) -> Routine:
-    inputs = ("qkv", "cache", "positions", "query_starts", "page_table")
-    table = inputs.index("page_table")
+    table = _PAGING.index("page_table")
     return Routine(
-        inputs=(*inputs, *(gain for gain in shape.gains if gain != NULL)),
+        inputs=(*_PAGING, *(gain for gain in shape.gains if gain != NULL)),
         outputs={"out": shape.heads * shape.head_dim},
         sizes={ROWS: (0, 0), SEQUENCES: (table, 0), "table_width": (table, 1)},
         variants=(*_decode_variants(kernels, shape), _prefill_variant(kernels, shape)),
@@ -125,17 +125,20 @@ def _decode_variants(kernels: KernelSet, shape: AttentionShape) -> Iterator[Vari
 
 
 def _prefill_variant(kernels: KernelSet, shape: AttentionShape) -> Variant:
-    q_gain, k_gain = shape.gains
-    paging = ["qkv", "cache", "positions", "query_starts", "page_table"]
-    store_warps = min(shape.kv_heads, 8)
+    warps = min(shape.kv_heads, 8)
     store = kernels.launch(
         "cache_store.cu",
-        shape.constants(WARPS=store_warps),
+        shape.constants(WARPS=warps),
         [Extent(factors={ROWS: 1})],
-        32 * store_warps,
-        [*paging, k_gain, SEQUENCES, "table_width"],
+        32 * warps,
+        [*_PAGING, shape.gains[1], SEQUENCES, "table_width"],
     )
+    # `wgmma` reads heads in boxes of 64 columns, and the registers hold no more than two.
+    attend = _wgmma_prefill if kernels.architecture.has_wgmma and shape.head_dim in (64, 128) else _mma_prefill
+    return Variant((store, attend(kernels, shape)))
 
+
+def _mma_prefill(kernels: KernelSet, shape: AttentionShape) -> Launch:
     # Two tiles a warp halve the reads of K and V from shared memory, where the registers allow it.
     tiles = 2 if shape.head_dim <= 128 and kernels.architecture.number >= 80 else 1
 
@@ -144,13 +147,35 @@ def _prefill_variant(kernels: KernelSet, shape: AttentionShape) -> Variant:
 
     choices = [(4, 64 if shape.kv_bits == 16 else 32), (4, 32), (4, 16), (2, 16)]  # grids take registers too
     warps, keys = next(choice for choice in choices if shared_bytes(*choice) <= kernels.architecture.shared_bytes)
-    block_rows = warps * tiles * _TILE
-    attend = kernels.launch(
+    return kernels.launch(
         "attention_prefill.cu",
         shape.constants(WARPS=warps, TILES=tiles, KEYS=keys),
-        [shape.kv_heads, Extent(factors={ROWS: shape.group, SEQUENCES: block_rows}, divisor=block_rows)],
+        _prefill_grid(shape, warps * tiles * _TILE),
         32 * warps,
-        [*paging, q_gain, "out", SEQUENCES, "table_width"],
+        _prefill_arguments(shape),
         shared_bytes(warps, keys),
     )
-    return Variant((store, attend))
+
+
+def _wgmma_prefill(kernels: KernelSet, shape: AttentionShape) -> Launch:
+    """Two warpgroups of queries share an SM. Where two rings fit, each is a block, and hides the other's start."""
+    warps, stages, blocks_per_sm = (8, 6, 1) if shape.head_dim == 128 else (4, 8, 2)
+    keys = shape.head_dim
+    ring_bytes = stages * (2 * keys * shape.head_dim + 16)
+    return kernels.launch(
+        "attention_wgmma.cu",
+        shape.constants(WARPS=warps, TILES=1, KEYS=keys, STAGES=stages, BLOCKS_PER_SM=blocks_per_sm),
+        _prefill_grid(shape, warps * _TILE),
+        32 * warps + 128,
+        _prefill_arguments(shape),
+        ring_bytes + shape.shared_heads(warps * _TILE),
+        macros=wgmma_macros(keys, kernels.dtype if shape.kv_bits == 16 else "float16"),
+    )
+
+
+def _prefill_grid(shape: AttentionShape, block_rows: int) -> list[Extent | int]:
+    return [shape.kv_heads, Extent(factors={ROWS: shape.group, SEQUENCES: block_rows}, divisor=block_rows)]
+
+
+def _prefill_arguments(shape: AttentionShape) -> list[str]:
+    return [*_PAGING, shape.gains[0], "out", SEQUENCES, "table_width"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lmkiln.plugins.launches import COUNTER_BYTES, COUNTERS, NULL, PROCESSORS, ROWS, WORKSPACE, Boxes, Extent, Variant
 from lmkiln.plugins.layouts import CHUNK, TILE, record_bytes
-from lmkiln.plugins.sources import Constant, KernelSet
+from lmkiln.plugins.sources import Constant, KernelSet, wgmma_macros
 
 
 @dataclass(frozen=True)
@@ -152,26 +152,10 @@ class WgmmaTiling(Tiling):
             128 * self.warpgroups + loader_threads,
             [*shape.arguments, ROWS],
             self.shared_bytes(shape),
-            macros=_wgmma_macros(self.rows, shape.int8),
+            macros={"INT8": str(int(shape.int8)), **wgmma_macros(self.rows, "int8" if shape.int8 else kernels.dtype)},
             cluster=self.splits,
             tensor_maps={
                 shape.arguments[0]: Boxes(shape.chunks * CHUNK // 2 if shape.int8 else shape.depth, self.rows)
             },
         )
         return Variant((launch,), max_rows)
-
-
-def _wgmma_macros(rows: int, int8: bool) -> dict[str, str]:
-    """The instruction names every accumulator, and C++ cannot loop inside an `asm` statement."""
-    count = rows // 2
-    *sums, a0, a1, a2, a3, descriptor = (f"%{index}" for index in range(count + 5))
-    operands = f"{{{', '.join(sums)}}}, {{{a0}, {a1}, {a2}, {a3}}}, {descriptor}"
-    if int8:
-        instruction, register = f'"m64n{rows}k32.s32.s8.s8 {operands}, 1;"', "r"
-    else:
-        instruction, register = f'"m64n{rows}k16.f32." SCALAR_TYPE "." SCALAR_TYPE " {operands}, 1, 1, 1, 0;"', "f"
-    return {
-        "INT8": str(int(int8)),
-        "WGMMA_INSTRUCTION": instruction,
-        "WGMMA_ACCUMULATORS(c)": ", ".join(f'"+{register}"(c[{i // 4}][{i % 4}])' for i in range(count)),
-    }

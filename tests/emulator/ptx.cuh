@@ -104,6 +104,14 @@ Value __shfl_xor_sync(unsigned lanes, Value value, int distance) {
   return __shfl_sync(lanes, value, emulator::lane() ^ distance);
 }
 
+inline bool __any_sync(unsigned, bool vote) {
+  float* votes = emulator::warp().values[emulator::turn()];
+  votes[emulator::lane()] = vote;
+  __syncwarp();
+  for (int lane = 0; lane < 32; ++lane) vote |= votes[lane] != 0;
+  return vote;
+}
+
 // A product's inputs are kept as floats, two for each 16 bits. Of a scalar, the second is zero.
 enum Kind { F16, BF16, S8 };
 

@@ -54,16 +54,22 @@ inline float4 load_from_peer(const void* local, int block) {
   return *reinterpret_cast<const float4*>(emulator::cluster[block].shared + offset);
 }
 
-template <typename Sum, int COLUMN_TILES>
+enum Start { REPLACE, ADD };
+
+template <Start START = ADD, int BOXES_APART = 0, typename Sum, int COLUMN_TILES>
 __attribute__((noinline)) void wgmma(Sum (&c)[COLUMN_TILES][4], const Pair (&fragment)[4], const void* b) {
-  const Kind kind = __is_same(Sum, int) ? S8 : Kind(BFLOAT16);
+  const Kind kind = __is_same(Sum, int) ? S8 : __builtin_strstr(WGMMA_INSTRUCTION, ".bf16") ? BF16 : F16;
   const auto a = share_fragment(fragment, kind);
   const int g = emulator::lane() / 4, t = emulator::lane() % 4;
+  const auto at = [&](int k, int n) -> Pair {
+    return BOXES_APART ? swizzled(static_cast<const char*>(b) + n / 64 * BOXES_APART, k, n % 64) : swizzled(b, n, k);
+  };
   __syncwarp();
+  if (START == REPLACE) memset(c, 0, sizeof c);
   for (int column = 0; column < 2 * COLUMN_TILES; ++column) {
+    const int n = column / 2 * 8 + 2 * t + column % 2;
     float x[32];
-    for (int k = 0; k < 16; k += 2)
-      put(&x[2 * k], reinterpret_cast<Pair&>(swizzled(b, column / 2 * 8 + 2 * t + column % 2, k)), kind);
+    for (int k = 0; k < 16; k += 2) put(&x[2 * k], at(k, n) | at(k + 1, n) << 16, kind);
     for (int half = 0; half < 2; ++half) c[column / 2][column % 2 + 2 * half] += Sum(dot(a[g + 8 * half], x, 32, kind));
   }
 }
@@ -74,5 +80,5 @@ template <int REGISTERS> void claim_registers() {}
 template <typename Register> void pin(Register&) {}
 inline void begin_products() {}
 inline void commit_products() {}
-inline void show_barriers_to_copy_engine() {}
+inline void show_shared_writes() {}
 inline void prefetch_tensor_map(const TensorMap*) {}

@@ -6,6 +6,7 @@ import torch
 from lmkiln.compiler.ir import fused, ops
 from lmkiln.compiler.ir.kv import mixing_matrix, round_heads
 from lmkiln.plugins.routines.attention import PAGE_SIZE, AttentionShape, attention
+from tests.devices import EMULATED_HOPPER, GPU
 from tests.kernels.bench import everywhere, on_gpu, reference
 
 
@@ -109,9 +110,29 @@ def test_awkward_shapes(bench, card, name):
     check_attention(bench, AWKWARD[name], [decode[3], prefill[2]] if few else decode + prefill)
 
 
+WGMMA = {
+    "two-boxes": shape_of(3, 1, 128, normalised=True),
+    "one-box-window": shape_of(2, 2, 64, window=70),
+    "int8-window": shape_of(7, 1, 128, window=9, kv_bits=8),
+    "int4": shape_of(1, 1, 128, kv_bits=4),
+    "int4-one-box": shape_of(2, 1, 64, kv_bits=4),
+}
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype"), [GPU.param("float16"), GPU.param("bfloat16"), EMULATED_HOPPER.param("bfloat16")]
+)
+@pytest.mark.parametrize("name", WGMMA)
+def test_prefill_at_the_head_sizes_that_wgmma_takes(bench, name):
+    """Rounds that end in either page, idle warpgroups, several blocks, and laps of the ring."""
+    check_attention(bench, WGMMA[name], [[(0, 2)], [(0, 131)], [(127, 1), (900, 9), (0, 1), (160, 32)]])
+
+
 REAL = {
     "llama": shape_of(32, 8, 128),
     "smollm": shape_of(9, 3, 64),
+    "smollm-int8": shape_of(9, 3, 64, kv_bits=8),
+    "qwen": shape_of(28, 4, 128, normalised=True),
     "largest": shape_of(4, 2, 256, normalised=True),
     "llama-int8": shape_of(32, 8, 128, kv_bits=8),
     "mistral-int4": shape_of(32, 8, 128, window=1000, kv_bits=4),
