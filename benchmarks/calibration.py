@@ -24,7 +24,7 @@ SCHEMES = {"awq": Awq(128), "awq --no-compensation": Awq(128, compensate=False),
 def second_layer(model: Model, scheme: Scheme, samples: list[list[int]]) -> float:
     """The first layer pays for starting the libraries. Writing the result to disk is included."""
     marks: list[float] = []
-    with tempfile.TemporaryDirectory() as folder, meet() as ranks:
+    with tempfile.TemporaryDirectory() as folder, meet("benchmark") as ranks:
         source = SourceModel.open(str(dataclasses.replace(model, layers=2).write_config(Path(folder))))
         graph, journal = source.graph(True, ranks.device), Journal(Path(folder, "journal"), "benchmark")
         calibrate(graph, scheme, samples, journal, ranks, lambda share: marks.append(time.perf_counter()))

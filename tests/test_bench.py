@@ -1,6 +1,11 @@
+import itertools
+from types import SimpleNamespace
+
 import pytest
 
 import lmkiln
+from benchmarks import calibration
+from benchmarks.models import Model
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.runtime import timing
 from lmkiln.runtime.bandwidth import step_bytes
@@ -29,3 +34,10 @@ def test_no_timed_prompt_comes_from_the_prefix_cache(onnx_artifact, monkeypatch)
     )
     timing.time_prefill(model, 100)
     assert lengths == [100] * 6
+
+
+def test_the_calibration_benchmark_times_the_last_two_blocks(monkeypatch):
+    """Its clock here counts the progress reports, so the result is the number of blocks between its two marks."""
+    monkeypatch.setattr(calibration, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    model = Model("llama", layers=1, hidden=128, intermediate=128, heads=1, kv_heads=1, vocabulary=300)
+    assert calibration.second_layer(model, calibration.SCHEMES["awq"], [models.some_tokens(64)] * 2) == 2
