@@ -6,7 +6,7 @@ VISION_FILE = "vision/vision.json"
 
 
 @dataclass(frozen=True)
-class Tiling:
+class ImageTiling:
     size: int  # pixels along a tile's side
     min_tiles: int
     max_tiles: int  # in the grid, so without the thumbnail
@@ -15,7 +15,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class VisionConfig:
-    tiling: Tiling
+    tiling: ImageTiling
     tokens_per_tile: int
     width: int  # of a feature, which is that of the decoder's embeddings
     placeholder: str  # the token that is repeated once for each feature

@@ -12,10 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts import records
-from lmkiln.artifacts.chunks import CHECKSUMS_FILE, chunks_match, digest_of
+from lmkiln.artifacts import serde
+from lmkiln.artifacts.checksums import CHECKSUMS_FILE, chunks_match, digest_of
 from lmkiln.artifacts.manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileEntry, Manifest
-from lmkiln.artifacts.shards import Cut
+from lmkiln.artifacts.sharding import Slice
 from lmkiln.artifacts.writer import WEIGHTS_FOLDER
 from lmkiln.errors import CheckError, UsageError
 
@@ -49,17 +49,17 @@ class Artifact:
         self._require(name, hashlib.sha256(content).hexdigest() == self.manifest.files[name].sha256)
         return content
 
-    def record(self, kind: type[records.Record], name: str) -> records.Record:
-        return records.decode(kind, self.read(name), str(self.folder / name))
+    def record(self, kind: type[serde.Record], name: str) -> serde.Record:
+        return serde.decode(kind, self.read(name), str(self.folder / name))
 
-    def tensor(self, name: str, cut: Cut | None = None) -> Tensor:
+    def tensor(self, name: str, cut: Slice | None = None) -> Tensor:
         """A stored tensor, memory-mapped, or a cut of it. Only the chunks that hold what is asked for are read."""
         file, whole = self._mapped(name)
         if self._checksums:
             self._require(file, chunks_match(whole, self._checksums[name], cut), f" in {name}")
         return cut.apply(whole) if cut else whole
 
-    def outline(self, name: str, cut: Cut | None = None) -> Tensor:
+    def outline(self, name: str, cut: Slice | None = None) -> Tensor:
         """The shape and type of `tensor(name, cut)`, on the meta device."""
         _, whole = self._mapped(name)
         return torch.empty(cut.shape(whole.shape) if cut else whole.shape, dtype=whole.dtype, device="meta")
@@ -119,7 +119,7 @@ class Artifact:
 
 
 def is_artifact(folder: Path) -> bool:
-    return (folder / MANIFEST_FILE).is_file() and records.read_json(folder / MANIFEST_FILE).get("format") == FORMAT
+    return (folder / MANIFEST_FILE).is_file() and serde.read_json(folder / MANIFEST_FILE).get("format") == FORMAT
 
 
 def _read_manifest(folder: Path) -> Manifest:
@@ -128,10 +128,10 @@ def _read_manifest(folder: Path) -> Manifest:
     if not is_artifact(folder):
         raise UsageError(f"{folder} is not an lmkiln artifact. Make one with `lmkiln compile MODEL -o DIR`.")
     path = folder / MANIFEST_FILE
-    version = records.read_json(path).get("format_version")
+    version = serde.read_json(path).get("format_version")
     if version != FORMAT_VERSION:
         raise UsageError(f"{folder} has format version {version}; this lmkiln reads {FORMAT_VERSION}. Upgrade lmkiln.")
-    manifest = records.decode(Manifest, path.read_bytes(), str(path))
+    manifest = serde.decode(Manifest, path.read_bytes(), str(path))
     for name in manifest.files:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise CheckError(f"{path} names {name}, which lies outside the artifact.")

@@ -29,7 +29,7 @@ class TowerPlan:
 
 @dataclass(frozen=True)
 class TowerCall:
-    function: str  # a name in `lmkiln.plugins.tower.FUNCTIONS`
+    function: str  # a name in `lmkiln.plugins.ops.torch_ops.FUNCTIONS`
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: dict[str, Any]

@@ -14,8 +14,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts import records
-from lmkiln.artifacts.chunks import CHECKSUMS_FILE, chunk_digests, digest_of
+from lmkiln.artifacts import serde
+from lmkiln.artifacts.checksums import CHECKSUMS_FILE, chunk_digests, digest_of
 from lmkiln.artifacts.manifest import MANIFEST_FILE, FileEntry, Manifest
 from lmkiln.errors import CheckError
 
@@ -92,7 +92,7 @@ class ArtifactWriter:
         return locations
 
     def finish(self, manifest: Manifest) -> None:
-        self._cleared(MANIFEST_FILE).write_bytes(records.encode(manifest, indent=2))
+        self._cleared(MANIFEST_FILE).write_bytes(serde.encode(manifest, indent=2))
 
     def _bytes_of(self, pending: PendingTensor) -> memoryview:
         tensor = pending.load().cpu().contiguous()

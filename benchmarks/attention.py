@@ -6,12 +6,12 @@ import json
 import torch
 
 from benchmarks.timing import random
-from lmkiln.plugins import driver
-from lmkiln.plugins.architectures import local_architecture, local_gpu
-from lmkiln.plugins.dispatch import Dispatcher
-from lmkiln.plugins.routines.attention import PAGE_SIZE, AttentionShape, attention
-from lmkiln.plugins.sources import KernelSet
-from lmkiln.plugins.stopwatch import replay_us
+from lmkiln.plugins.cuda import driver
+from lmkiln.plugins.cuda.architectures import local_architecture, local_gpu
+from lmkiln.plugins.cuda.codegen import KernelSet
+from lmkiln.plugins.cuda.launcher import Launcher
+from lmkiln.plugins.cuda.timing import replay_us
+from lmkiln.plugins.ops.attention import PAGE_SIZE, AttentionShape, attention
 
 LOADS = {  # sequences, and each one's cached and new tokens
     "decode 1 x 512": (1, 511, 1),
@@ -23,20 +23,20 @@ LOADS = {  # sequences, and each one's cached and new tokens
 }
 
 
-def time_load(dispatcher: Dispatcher, shape: AttentionShape, sequences: int, cached: int, new: int) -> dict:
+def time_load(launcher: Launcher, shape: AttentionShape, sequences: int, cached: int, new: int) -> dict:
     integers = functools.partial(torch.arange, dtype=torch.int32, device="cuda")
     pages = sequences * (cached + new) // PAGE_SIZE
     paging = [integers(cached, cached + new).repeat(sequences), new * integers(sequences + 1), integers(pages)]
     paging[-1] = paging[-1].view(sequences, -1)
     qkv = random(sequences * new, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
     out = random(len(qkv), shape.heads * shape.head_dim)
-    workspace = torch.zeros(dispatcher.routine.workspace_bytes, dtype=torch.uint8, device="cuda")
+    workspace = torch.zeros(launcher.routine.workspace_bytes, dtype=torch.uint8, device="cuda")
     caches = [random(pages, 2, shape.kv_heads, PAGE_SIZE, shape.cached_width, std=0.1) for _ in range(8)]
 
     def attend(cache: torch.Tensor) -> torch.Tensor:
         inputs = [qkv, cache, *paging]
-        sizes = dispatcher.sizes([x.shape for x in inputs])
-        dispatcher.run([x.data_ptr() for x in (*inputs, out)], sizes, workspace.data_ptr(), driver.current_stream())
+        sizes = launcher.sizes([x.shape for x in inputs])
+        launcher.run([x.data_ptr() for x in (*inputs, out)], sizes, workspace.data_ptr(), driver.current_stream())
         return out
 
     time = replay_us([functools.partial(attend, cache) for cache in caches])
@@ -50,8 +50,8 @@ def main() -> None:
             KernelSet(local_architecture(), "float16"),
             AttentionShape(32, 8, (0.5,) * 64, None, kv_bits=bits),
         )
-        dispatcher = Dispatcher(attention(kernels, shape), kernels.build().__getitem__)
-        results[f"kv{bits}"] = {name: time_load(dispatcher, shape, *load) for name, load in LOADS.items()}
+        launcher = Launcher(attention(kernels, shape), kernels.build().__getitem__)
+        results[f"kv{bits}"] = {name: time_load(launcher, shape, *load) for name, load in LOADS.items()}
     print(json.dumps({"card": str(local_gpu()), **results}))
 
 

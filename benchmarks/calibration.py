@@ -10,24 +10,24 @@ from pathlib import Path
 import torch
 
 from benchmarks.models import MODELS, Model
-from lmkiln.passes.awq import Awq
-from lmkiln.passes.calibration import calibrate
-from lmkiln.passes.journal import Journal
-from lmkiln.passes.ranks import meet
-from lmkiln.passes.scheme import Scheme
-from lmkiln.passes.smoothquant import SmoothQuant
+from lmkiln.passes.quantise.awq import Awq
+from lmkiln.passes.quantise.base import Quantiser
+from lmkiln.passes.quantise.calibration import calibrate
+from lmkiln.passes.quantise.distributed import init_distributed
+from lmkiln.passes.quantise.journal import Journal
+from lmkiln.passes.quantise.smoothquant import SmoothQuant
 from lmkiln.source import SourceModel
 
 SCHEMES = {"awq": Awq(128), "awq --no-compensation": Awq(128, compensate=False), "smoothquant": SmoothQuant()}
 
 
-def second_layer(model: Model, scheme: Scheme, samples: list[list[int]]) -> float:
+def second_layer(model: Model, quantiser: Quantiser, samples: list[list[int]]) -> float:
     """The first layer pays for starting the libraries. Writing the result to disk is included."""
     marks: list[float] = []
-    with tempfile.TemporaryDirectory() as folder, meet("benchmark") as ranks:
+    with tempfile.TemporaryDirectory() as folder, init_distributed("benchmark") as ranks:
         source = SourceModel.open(str(dataclasses.replace(model, layers=2).write_config(Path(folder))))
         graph, journal = source.graph(True, ranks.device), Journal(Path(folder, "journal"), "benchmark")
-        calibrate(graph, scheme, samples, journal, ranks, lambda share: marks.append(time.perf_counter()))
+        calibrate(graph, quantiser, samples, journal, ranks, lambda share: marks.append(time.perf_counter()))
     return marks[-1] - marks[-3]  # a layer is two blocks
 
 
@@ -38,8 +38,8 @@ def main() -> None:
     arguments = parser.parse_args()
     model = MODELS["llama-3-8b"]
     samples = torch.randint(model.vocabulary, (arguments.samples, arguments.length)).tolist()
-    for name, scheme in SCHEMES.items():
-        print(json.dumps({"scheme": name, "seconds": round(second_layer(model, scheme, samples), 2)}), flush=True)
+    for name, quantiser in SCHEMES.items():
+        print(json.dumps({"scheme": name, "seconds": round(second_layer(model, quantiser, samples), 2)}), flush=True)
 
 
 if __name__ == "__main__":

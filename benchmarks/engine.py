@@ -14,9 +14,9 @@ import torch
 import lmkiln
 from benchmarks import peers
 from benchmarks.models import MODELS
-from lmkiln.plugins.architectures import local_gpu
-from lmkiln.plugins.stopwatch import replay_us
-from lmkiln.runtime.loading import load_model
+from lmkiln.plugins.cuda.architectures import local_gpu
+from lmkiln.plugins.cuda.timing import replay_us
+from lmkiln.runtime.loader import load_model
 from lmkiln.runtime.timing import time_decode, time_prefill
 
 BATCHES = (1, 16, 64, 256)

@@ -8,12 +8,12 @@ import torch
 
 from benchmarks import peers
 from benchmarks.timing import random
-from lmkiln.plugins.architectures import local_architecture, local_gpu
-from lmkiln.plugins.routines.gemm import gemm
-from lmkiln.plugins.routines.tilings import GemmShape
-from lmkiln.plugins.sources import KernelSet
-from lmkiln.plugins.stopwatch import copies_to_defeat_l2, replay_us
-from lmkiln.plugins.tuning import StandaloneLinear, random_weights
+from lmkiln.plugins.cuda.architectures import local_architecture, local_gpu
+from lmkiln.plugins.cuda.codegen import KernelSet
+from lmkiln.plugins.cuda.timing import copies_to_defeat_l2, replay_us
+from lmkiln.plugins.ops.autotune import StandaloneLinear, random_weights
+from lmkiln.plugins.ops.gemm import gemm
+from lmkiln.plugins.ops.gemm_configs import GemmShape
 from lmkiln.runtime.bandwidth import measure_bandwidth
 
 ROWS = (1, 16, 64, 256, 2048)

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from lmkiln.plugins.routines.tilings import GemmShape
+from lmkiln.plugins.ops.gemm_configs import GemmShape
 
 
 @dataclass(frozen=True)

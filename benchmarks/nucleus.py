@@ -6,9 +6,9 @@ import json
 import torch
 
 from benchmarks.models import MODELS
-from lmkiln.plugins.architectures import local_gpu
-from lmkiln.plugins.stopwatch import replay_us
-from lmkiln.runtime.sampler import least_of_nucleus
+from lmkiln.plugins.cuda.architectures import local_gpu
+from lmkiln.plugins.cuda.timing import replay_us
+from lmkiln.runtime.sampling.sampler import least_of_nucleus
 
 
 def by_sorting(weights: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:

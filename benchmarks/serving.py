@@ -22,10 +22,10 @@ import torch
 
 import lmkiln
 from benchmarks.models import MODELS, Model
-from lmkiln.plugins.architectures import local_gpu
-from lmkiln.runtime.loading import load_model
-from lmkiln.runtime.request import Request
-from lmkiln.runtime.sampling import Sampling
+from lmkiln.plugins.cuda.architectures import local_gpu
+from lmkiln.runtime.core.request import Request
+from lmkiln.runtime.loader import load_model
+from lmkiln.runtime.sampling.params import SamplingParams
 
 TINY = Model("llama", 2, 128, 256, 2, 1, 1024, head_dim=64)
 SETTINGS = {
@@ -67,7 +67,7 @@ def engine_speeds(artifact: Path, loads: dict[str, Load]) -> dict[str, float]:
     model, speeds = load_model(artifact), {}
     gc.freeze()  # as the server does
     for name, load in loads.items():
-        loop, sampling = model.new_loop(), Sampling.resolve(load.settings, {})
+        loop, sampling = model.new_loop(), SamplingParams.resolve(load.settings, {})
         later = {}  # the prompts that each running request's client has left
         start, ready = time.perf_counter(), list(load.prompts)
         while ready or loop.busy:

@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.tensorrt_build import unreadable
-from lmkiln import planning
 from lmkiln.artifacts.plans import PlanKey
 from lmkiln.artifacts.probes import Deviation
 from lmkiln.artifacts.writer import ArtifactWriter
-from lmkiln.passes.partition import partition
+from lmkiln.passes.tensor_parallel.partition import partition
+from lmkiln.pipeline import lowering
 from lmkiln.source import SourceModel
 
 
@@ -38,8 +38,8 @@ def main() -> None:
             start = time.perf_counter()
             with tempfile.TemporaryDirectory() as folder:
                 writer, context = ArtifactWriter(Path(folder)), source.config.context
-                planning.check_plans(graph, [key])
-                planning.build_plan(graph, key, Deviation(0, 0), context, writer, Path(folder), lambda share: None)
+                lowering.check_plans(graph, [key])
+                lowering.build_plan(graph, key, Deviation(0, 0), context, writer, Path(folder), lambda share: None)
             figures = {
                 "largest_rank_gb": round(max(sizes) / 1e9, 2),
                 "over_mean_percent": round(100 * (max(sizes) * degree / sum(sizes) - 1), 1),

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from lmkiln.runtime.executors.base import Chunk
-from lmkiln.runtime.loading import load_model
+from lmkiln.runtime.executors.base import SeqSlice
+from lmkiln.runtime.loader import load_model
 
 STEPS = 3
 
@@ -42,9 +42,9 @@ def main() -> None:
     executor = load_model(parser.parse_args().artifact).executor
     layers = executor.artifact.manifest.dimensions.layers
     steps = {
-        f"decode, batch {n}": [Chunk([1], 511, range(8 * i, 8 * i + 8)) for i in range(n)] for n in (1, 16, 64, 256)
+        f"decode, batch {n}": [SeqSlice([1], 511, range(8 * i, 8 * i + 8)) for i in range(n)] for n in (1, 16, 64, 256)
     }
-    steps["prefill, 2048 tokens"] = [Chunk(range(2048), 0, range(32))]
+    steps["prefill, 2048 tokens"] = [SeqSlice(range(2048), 0, range(32))]
     for name, chunks in steps.items():
         print(name)
         profile(lambda chunks=chunks: executor.forward(chunks), layers)

@@ -11,11 +11,11 @@ import torch
 
 from benchmarks.models import MODELS
 from lmkiln.artifacts.plans import ENGINE_FILE, PlanKey
-from lmkiln.compiler.backends.base import Job
-from lmkiln.compiler.backends.tensorrt import BACKEND
-from lmkiln.passes.awq import Awq
+from lmkiln.compiler.backends.base import LoweringJob
+from lmkiln.compiler.backends.tensorrt.backend import BACKEND
 from lmkiln.passes.fusion import fuse
-from lmkiln.passes.rounding import outline
+from lmkiln.passes.quantise.awq import Awq
+from lmkiln.passes.quantise.rounding import outline
 from lmkiln.source import SourceModel
 
 
@@ -30,7 +30,7 @@ def main() -> None:
         graph = outline(source.graph(random_weights=True, device=torch.device("cpu")), Awq(128))
         for value in graph.initializers.values():
             value.const_value.load = unreadable
-        job = Job(
+        job = LoweringJob(
             PlanKey("tensorrt", "sm_86", 1, "float16", 16), source.config.context, Path(folder), lambda share: None
         )
         lowered = BACKEND.lower(fuse(graph, BACKEND.fusions), job)

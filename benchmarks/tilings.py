@@ -6,9 +6,9 @@ import itertools
 import json
 
 from benchmarks.models import MODELS
-from lmkiln.plugins.architectures import local_architecture
-from lmkiln.plugins.routines.gemm import ROW_LIMITS
-from lmkiln.plugins.tuning import time_tilings
+from lmkiln.plugins.cuda.architectures import local_architecture
+from lmkiln.plugins.ops.autotune import time_configs
+from lmkiln.plugins.ops.gemm import ROW_LIMITS
 
 
 def main() -> None:
@@ -21,9 +21,9 @@ def main() -> None:
         limit = next(limit for limit in ROW_LIMITS if limit is None or limit >= rows)
         for shape in MODELS[model].linears(gated=True).values():
             shape = dataclasses.replace(shape, group_size=None) if arguments.int8 else shape
-            for tiling, time in time_tilings(local_architecture(), "float16", shape, limit).items():
+            for config, time in time_configs(local_architecture(), "float16", shape, limit).items():
                 result = {"shape": [shape.features, shape.depth], "m": rows, "us": round(time, 2)}
-                print(json.dumps(result | dataclasses.asdict(tiling)), flush=True)
+                print(json.dumps(result | dataclasses.asdict(config)), flush=True)
 
 
 if __name__ == "__main__":

@@ -17,13 +17,13 @@ import tokenizers
 from PIL import Image
 
 import lmkiln
-from lmkiln.plugins.architectures import local_gpu
+from lmkiln.plugins.cuda.architectures import local_gpu
+from lmkiln.runtime.core.prompts import Prompt
 from lmkiln.runtime.engine import request_maker
 from lmkiln.runtime.executors.base import Limits
-from lmkiln.runtime.loading import LoadedModel, load_model
-from lmkiln.runtime.prompts import Prompt
-from lmkiln.runtime.sampling import Sampling
-from lmkiln.runtime.vision.features import FeatureCache
+from lmkiln.runtime.loader import LoadedModel, load_model
+from lmkiln.runtime.multimodal.feature_cache import FeatureCache
+from lmkiln.runtime.sampling.params import SamplingParams
 
 CLIENTS = (1, 8, 32)
 TILES = 7  # a photograph of 3 to 2, and its thumbnail
@@ -104,7 +104,7 @@ def serve(model: LoadedModel, prompts: list[Prompt], clients: int) -> dict[str, 
     assert model.vision is not None
     vision = dataclasses.replace(model.vision, features=FeatureCache(model.vision.features.encoder))
     loop, maker = dataclasses.replace(model, vision=vision).new_loop(), request_maker(model, prefix_caching=False)
-    sampling = Sampling.resolve({"max_tokens": OUTPUT_TOKENS, "ignore_eos": True, "temperature": 0}, {})
+    sampling = SamplingParams.resolve({"max_tokens": OUTPUT_TOKENS, "ignore_eos": True, "temperature": 0}, {})
     requests = [request for prompt in prompts for request in maker.make(prompt, sampling)]
     waiting, idle, start = requests[::-1], clients, time.perf_counter()
     while waiting or loop.busy:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts.int8 import Int8Weight
+from lmkiln.artifacts.formats.int8 import Int8Weight
 from lmkiln.artifacts.plans import DTYPES, PlanKey
 from lmkiln.artifacts.probes import Deviation, Probe, row_errors, sketch
 from lmkiln.compiler.ir.evaluator import EXACT, Arithmetic, Evaluator, Progress

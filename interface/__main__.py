@@ -1,3 +1,3 @@
-from lmkiln.cli import main
+from lmkiln.cli.main import main
 
 main()

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from lmkiln.artifacts.hub import locate_artifact
 from lmkiln.runtime.engine import Engine
-from lmkiln.runtime.loading import load_model
-from lmkiln.settings import Request
+from lmkiln.runtime.loader import load_model
+from lmkiln.settings_file import CompileRequest
 
 PathLike = str | os.PathLike[str]
 
@@ -40,9 +40,9 @@ def compile(
 
     The keywords are `lmkiln compile`'s flags. None leaves one to the TOML file `config`, or at its default.
     """
-    request = Request.of(**locals())
+    request = CompileRequest.of(**locals())
 
-    from lmkiln.pipeline import compile_model  # a program that only runs artifacts never loads the compiler
+    from lmkiln.pipeline.stages import compile_model  # a program that only runs artifacts never loads the compiler
 
     compile_model(request.model, request.output, request.options)
     return request.output

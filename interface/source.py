@@ -8,17 +8,17 @@ import torch
 
 from lmkiln.artifacts.plans import DTYPES
 from lmkiln.artifacts.text import TOKENIZER_FILE, TextConfig
-from lmkiln.compiler.frontend.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
-from lmkiln.compiler.frontend.config import DecoderConfig, parse_config
-from lmkiln.compiler.frontend.decoder import build_decoder
-from lmkiln.compiler.frontend.hub import ModelFolder, find_model
-from lmkiln.compiler.frontend.settings import read_config
-from lmkiln.compiler.frontend.text import read_text_config
-from lmkiln.compiler.frontend.tokenizer import tokenizer_definition
-from lmkiln.compiler.frontend.vision.config import VisionModel, parse_vision
-from lmkiln.compiler.frontend.vision.conversation import with_conversation
-from lmkiln.compiler.frontend.vision.layouts import plain_name
-from lmkiln.compiler.frontend.vision.tower import admit_images, build_tower
+from lmkiln.compiler.frontend.checkpoint.config_file import read_config
+from lmkiln.compiler.frontend.checkpoint.hub import ModelFolder, find_model
+from lmkiln.compiler.frontend.checkpoint.loader import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from lmkiln.compiler.frontend.models.config import DecoderConfig, parse_config
+from lmkiln.compiler.frontend.models.decoder import build_decoder
+from lmkiln.compiler.frontend.models.internvl.chat_template import with_conversation
+from lmkiln.compiler.frontend.models.internvl.config import VisionModel, parse_vision
+from lmkiln.compiler.frontend.models.internvl.names import plain_name
+from lmkiln.compiler.frontend.models.internvl.tower import admit_images, build_tower
+from lmkiln.compiler.frontend.tokenizer.config import read_text_config
+from lmkiln.compiler.frontend.tokenizer.definition import tokenizer_definition
 from lmkiln.errors import UsageError
 from lmkiln.runtime.text.tokenizer import Tokenizer
 

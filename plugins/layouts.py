@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.artifacts.int4 import Int4Weight, pack_nibbles, unpack_nibbles
-from lmkiln.artifacts.int8 import Int8Weight
+from lmkiln.artifacts.formats.int4 import Int4Weight, pack_nibbles, unpack_nibbles
+from lmkiln.artifacts.formats.int8 import Int8Weight
 from lmkiln.plugins.ascend.layouts import ASCEND_LAYOUTS
 
 CHUNK = 128  # inputs in one record

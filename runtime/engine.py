@@ -13,14 +13,14 @@ import torch
 
 from lmkiln.artifacts.plans import pages_for
 from lmkiln.errors import Error, UsageError
-from lmkiln.runtime.executors.base import Chunk
-from lmkiln.runtime.loading import LoadedModel
-from lmkiln.runtime.loop import Loop
-from lmkiln.runtime.prompts import Prompter
-from lmkiln.runtime.request import Request, RequestMaker
-from lmkiln.runtime.sampling import Sampling, SamplingKeywords
-from lmkiln.runtime.scores import TokenScore
-from lmkiln.runtime.text.chat import Messages
+from lmkiln.runtime.core.loop import Loop
+from lmkiln.runtime.core.prompts import Prompter
+from lmkiln.runtime.core.request import Request, RequestMaker
+from lmkiln.runtime.executors.base import SeqSlice
+from lmkiln.runtime.loader import LoadedModel
+from lmkiln.runtime.sampling.params import SamplingKeywords, SamplingParams
+from lmkiln.runtime.sampling.scores import TokenScore
+from lmkiln.runtime.text.chat_template import Messages
 
 AnyPrompt = str | Sequence[int] | Messages
 
@@ -92,12 +92,12 @@ class Engine:
             try:
                 starts = [*range(0, prefill, executor.plan.max_tokens), *range(prefill, len(ids))]
                 spans = zip(starts, [*starts[1:], len(ids)], strict=True)
-                steps = ([Chunk(ids[start:end], start, pages, outputs=end - start)] for start, end in spans)
+                steps = ([SeqSlice(ids[start:end], start, pages, outputs=end - start)] for start, end in spans)
                 logits = torch.cat([executor.forward(step).float().cpu() for step in steps])
                 executor.confirm()
                 return logits.numpy()
             finally:
-                allocator.give_back(pages)
+                allocator.release(pages)
 
     def close(self) -> None:
         """Frees the weights and the cache."""
@@ -144,7 +144,7 @@ class Engine:
             raise UsageError("tools and chat_template_kwargs need a conversation.")
         prompter = self._prompter
         prompt = prompter.chat(given, {"tools": tools, **variables}) if is_chat else prompter.continuation(given)
-        return self._parts.maker.make(prompt, Sampling.resolve(settings, self._model.text.generation))
+        return self._parts.maker.make(prompt, SamplingParams.resolve(settings, self._model.text.generation))
 
     def _complete(self, requests: list[Request]) -> list[Completion]:
         with self._submitted(requests):

@@ -10,7 +10,7 @@ import torch
 from lmkiln.artifacts.plans import pages_for
 from lmkiln.artifacts.probes import Deviation, Probe, row_errors, sketch
 from lmkiln.errors import CheckError, UsageError
-from lmkiln.runtime.executors.base import Chunk, Executor
+from lmkiln.runtime.executors.base import Executor, SeqSlice
 
 _DECODED = 4  # tokens at each probe's end
 _CHECKED = 16  # tokens at the end of a prefill chunk; they attend to all the others
@@ -41,11 +41,11 @@ def replay_probes(executor: Executor, probes: Sequence[Probe], tolerance: Deviat
 
     errors = defaultdict(list)
     for spans in _steps(executor, probes):
-        chunks = [Chunk(s.probe.token_ids[s.start : s.end], s.start, s.pages, s.outputs) for s in spans]
+        seqs = [SeqSlice(s.probe.token_ids[s.start : s.end], s.start, s.pages, s.outputs) for s in spans]
         expected = torch.cat([span.probe.expected[span.end - span.outputs : span.end] for span in spans])
         rows = sum(span.end - span.start for span in spans)
         phase = "decode" if rows == len(spans) else "prefill"
-        errors[phase].append(row_errors(sketch(executor.forward(chunks)), expected))
+        errors[phase].append(row_errors(sketch(executor.forward(seqs)), expected))
         executor.confirm()
         step = f"a {phase} step of {rows} rows"
         require(float(errors[phase][-1].max()), tolerance.worst, step)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from lmkiln.errors import UsageError
 from lmkiln.runtime.bandwidth import now, step_bytes
-from lmkiln.runtime.loading import LoadedModel
-from lmkiln.runtime.request import Request
-from lmkiln.runtime.sampling import Sampling
+from lmkiln.runtime.core.request import Request
+from lmkiln.runtime.loader import LoadedModel
+from lmkiln.runtime.sampling.params import SamplingParams
 
 _TIMED_STEPS = 32
 _WARM_STEPS = 4
@@ -86,4 +86,4 @@ def _require_room(model: LoadedModel, tokens: int) -> None:
 
 def _request(model: LoadedModel, length: int, max_tokens: int | None) -> Request:
     prompt = _PROMPTS.choices(range(model.executor.artifact.manifest.dimensions.vocabulary), k=length)
-    return Request(prompt, Sampling(max_tokens=max_tokens), model.executor.context, end_ids=(), text=None)
+    return Request(prompt, SamplingParams(max_tokens=max_tokens), model.executor.context, end_ids=(), text=None)

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import lmkiln
-import lmkiln.pipeline  # before the emulator is installed, or its fakes would be imported by name for good
-from tests import models
+import lmkiln.pipeline.stages  # before the emulator is installed, or its fakes would be imported by name for good
+from tests.support import models
+
+pytest_plugins = [f"tests.support.{area}.fixtures" for area in ("ascend", "distributed", "tensorrt", "vision")]
 
 os.environ["LMKILN_VERIFY"] = "0"  # or each tiny compile would load transformers
 

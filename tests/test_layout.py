@@ -1,14 +1,13 @@
 """Imports run one way, and the docs agree with the capability table."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-from lmkiln.compiler.backends.capabilities import TARGETS
-from lmkiln.plugins.architectures import ARCHITECTURES
+from lmkiln.compiler.backends.targets import TARGETS
+from lmkiln.plugins.cuda.architectures import ARCHITECTURES
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
     "artifacts": set(),
     "plugins": {"artifacts"},

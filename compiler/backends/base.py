@@ -12,7 +12,7 @@ from lmkiln.compiler.ir.fused import Fused
 
 
 @dataclass(frozen=True)
-class Job:
+class LoweringJob:
     key: PlanKey
     context: int  # tokens in the longest sequence
     scratch: Path
@@ -32,5 +32,5 @@ class Lowered:
 class Backend:
     fusions: frozenset[type[Fused]]
     check: Callable[[ir.Graph, PlanKey], None]  # refuses, before the long work, whatever `lower` could not do
-    lower: Callable[[ir.Graph, Job], Lowered]  # takes one rank's graph
+    lower: Callable[[ir.Graph, LoweringJob], Lowered]  # takes one rank's graph
     embeds_weights: bool = False  # in its files, which ranks of equal shapes therefore cannot share

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.artifacts import plans
-from lmkiln.artifacts.int8 import Int8Weight
+from lmkiln.artifacts.formats.int8 import Int8Weight
 from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of, weight_of
 from lmkiln.compiler.ir.ops import Op, W4A16Linear
 from lmkiln.compiler.ir.vision import IMAGE_INPUTS, image_input

@@ -6,8 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts.kv import SMALLEST_STEP as SMALLEST_STEP
-from lmkiln.artifacts.kv import mixing_run
+from lmkiln.artifacts.formats.kv import SMALLEST_STEP as SMALLEST_STEP
+from lmkiln.artifacts.formats.kv import mixing_run
 
 KV_BITS = (16, 8, 4)
 

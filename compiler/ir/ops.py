@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.artifacts.int4 import GROUP_SIZES, Int4Weight
-from lmkiln.artifacts.int8 import Int8Weight
-from lmkiln.artifacts.shards import Cut
+from lmkiln.artifacts.formats.int4 import GROUP_SIZES, Int4Weight
+from lmkiln.artifacts.formats.int8 import Int8Weight
+from lmkiln.artifacts.sharding import Slice
 from lmkiln.compiler.ir.kv import KV_BITS, mixing_matrix, round_heads
 
 Shape = tuple[Any, ...]  # each size is an int or a name
@@ -125,7 +125,7 @@ class Projection(Op):
 
     input_step: ClassVar[int] = 1  # its inputs can be divided at multiples of this
 
-    def of_inputs(self, start: int, end: int) -> tuple["Projection", tuple[Cut | None, ...]]:
+    def of_inputs(self, start: int, end: int) -> tuple["Projection", tuple[Slice | None, ...]]:
         """The linear over those inputs alone, and what it keeps of each tensor of the weight."""
         raise NotImplementedError
 
@@ -140,8 +140,8 @@ class Linear(Projection):
     def reference(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensors:
         return (F.linear(x, weight, bias),)
 
-    def of_inputs(self, start: int, end: int) -> tuple[Projection, tuple[Cut | None, ...]]:
-        return self, (Cut(1, ((start, end),)),)
+    def of_inputs(self, start: int, end: int) -> tuple[Projection, tuple[Slice | None, ...]]:
+        return self, (Slice(1, ((start, end),)),)
 
 
 @dataclass(frozen=True)
@@ -159,11 +159,11 @@ class W4A16Linear(Projection):
     def reference(self, x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, bias: Tensor | None = None) -> Tensors:
         return Linear().reference(x, Int4Weight(codes, scales, zeros).dequantise(), bias)
 
-    def of_inputs(self, start: int, end: int) -> tuple[Projection, tuple[Cut | None, ...]]:
+    def of_inputs(self, start: int, end: int) -> tuple[Projection, tuple[Slice | None, ...]]:
         """Where a cut falls within a group, groups are subdivided. That repeats their scales, and loses nothing."""
         size = math.gcd(self.group_size, start, end)
-        groups = Cut(1, ((start // size, end // size),), repeat=self.group_size // size)
-        return W4A16Linear(size), (Cut(1, ((start // 2, end // 2),)), groups, groups)
+        groups = Slice(1, ((start // size, end // size),), repeat=self.group_size // size)
+        return W4A16Linear(size), (Slice(1, ((start // 2, end // 2),)), groups, groups)
 
 
 @dataclass(frozen=True)
@@ -181,8 +181,8 @@ class W8A8Linear(Projection):
     def reference(self, x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensors:
         return Linear().reference(Int8Weight.nearest(x).dequantise(), Int8Weight(codes, scales).dequantise(), bias)
 
-    def of_inputs(self, start: int, end: int) -> tuple[Projection, tuple[Cut | None, ...]]:
-        return self, (Cut(1, ((start, end),)), None)
+    def of_inputs(self, start: int, end: int) -> tuple[Projection, tuple[Slice | None, ...]]:
+        return self, (Slice(1, ((start, end),)), None)
 
 
 @dataclass(frozen=True)

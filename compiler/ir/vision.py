@@ -15,7 +15,7 @@ from torch import Tensor
 from lmkiln.artifacts.vision import IMAGE_FEATURES, IMAGE_MASK
 from lmkiln.compiler.ir.graph import shape_of
 from lmkiln.compiler.ir.ops import Op, Shape, Shapes, Tensors, require
-from lmkiln.plugins.tower import FUNCTIONS
+from lmkiln.plugins.ops.torch_ops import FUNCTIONS
 
 IMAGE_INPUTS = (IMAGE_FEATURES, IMAGE_MASK)
 
@@ -114,7 +114,7 @@ class Splice(VisionOp):
         return (torch.where(mask[:, None] != 0, features, x),)
 
 
-class Illustrated(list[int]):
+class MultimodalSample(list[int]):
     """Token ids for the evaluator, of which some stand for images."""
 
     def __init__(self, token_ids: Iterable[int], images: Sequence[tuple[int, Tensor]], digest: str) -> None:
@@ -132,7 +132,7 @@ def image_input(value: ir.Value, sequences: Sequence[Sequence[int]]) -> Tensor:
     is_mask, parts = value.name == IMAGE_MASK, []
     for sequence in sequences:
         parts.append(torch.zeros(len(sequence), *shape_of(value)[1:]))
-        for start, features in sequence.images if isinstance(sequence, Illustrated) else ():
+        for start, features in sequence.images if isinstance(sequence, MultimodalSample) else ():
             parts[-1][start : start + len(features)] = 1 if is_mask else features
     return torch.cat(parts).to(torch.int32 if is_mask else torch.float32)
 

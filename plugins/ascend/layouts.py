@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.artifacts.int4 import pack_nibbles, unpack_nibbles
+from lmkiln.artifacts.formats.int4 import pack_nibbles, unpack_nibbles
 
 _ALIGNMENT = 16  # outputs
 _WIDEST = 65535 // _ALIGNMENT * _ALIGNMENT

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmkiln.artifacts import records
+from lmkiln.artifacts import serde
 from lmkiln.errors import CheckError, Error
 from lmkiln.plugins.tensorrt.library import Library, load_library
 from lmkiln.plugins.tensorrt.plugin import Enqueue, plugins_of
@@ -31,7 +31,7 @@ class BuildJob:
 
 def build_engine(library: Library, job: BuildJob, folder: Path, progress: Callable[[float], None]) -> bytes:
     """`folder` holds `ONNX_NAME`, and is the build's to write in."""
-    (folder / _JOB).write_bytes(records.encode(job))
+    (folder / _JOB).write_bytes(serde.encode(job))
     environment = dict(os.environ)
     if extra := library.child_library_folder(folder):
         environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(extra), os.getenv("LD_LIBRARY_PATH")]))
@@ -129,7 +129,7 @@ def _progress_monitor(trt: Any) -> Any:
 
 def _main(folder: Path) -> None:
     try:
-        job = records.decode(BuildJob, (folder / _JOB).read_bytes(), _JOB)
+        job = serde.decode(BuildJob, (folder / _JOB).read_bytes(), _JOB)
         library = load_library(job.package)
         assert library is not None
         (folder / _ENGINE).write_bytes(build_in_this_process(library, job, folder))

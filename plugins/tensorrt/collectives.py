@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lmkiln.plugins import driver
+from lmkiln.plugins.cuda import driver
 from lmkiln.plugins.tensorrt.plugin import Enqueue
 from lmkiln.plugins.tensorrt.spec import PluginSpec
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from lmkiln.plugins import driver
-from lmkiln.plugins.dispatch import Dispatcher
-from lmkiln.plugins.launches import COUNTER_BYTES, Routine
+from lmkiln.artifacts.programs.cuda import COUNTER_BYTES, Routine
+from lmkiln.plugins.cuda import driver
+from lmkiln.plugins.cuda.launcher import Launcher
 from lmkiln.plugins.tensorrt.collectives import collective_enqueuer
 from lmkiln.plugins.tensorrt.plugin import Enqueue
 from lmkiln.plugins.tensorrt.spec import PluginSpec
@@ -14,17 +14,17 @@ class LoadedKernels:
     """Everything loads here, up front: a module cannot be loaded while a graph is being captured."""
 
     def __init__(self, routines: Iterable[Routine], read_cubin: Callable[[str], bytes]) -> None:
-        self._dispatchers = [Dispatcher(routine, read_cubin) for routine in routines]
+        self._launchers = [Launcher(routine, read_cubin) for routine in routines]
 
     def enqueuer(self, spec: PluginSpec) -> Enqueue:
         if spec.is_collective:
             return collective_enqueuer(spec)
-        [dispatcher] = (known for known in self._dispatchers if known.routine == spec.routine)
+        [launcher] = (known for known in self._launchers if known.routine == spec.routine)
 
         def enqueue(shapes: Sequence[Sequence[int]], addresses: Sequence[int], workspace: int, stream: int) -> None:
-            sizes = dispatcher.sizes(shapes)
-            if dispatcher.routine.variant_for(sizes).workspace_bytes:  # TensorRT's workspace arrives dirty
+            sizes = launcher.sizes(shapes)
+            if launcher.routine.variant_for(sizes).workspace_bytes:  # TensorRT's workspace arrives dirty
                 driver.clear(workspace, COUNTER_BYTES, stream)
-            dispatcher.run(addresses, sizes, workspace, stream)
+            launcher.run(addresses, sizes, workspace, stream)
 
         return enqueue

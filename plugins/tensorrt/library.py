@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from lmkiln.artifacts.cache import read_cached, write_cached
 from lmkiln.errors import CheckError, MissingExtraError, UsageError
-from lmkiln.plugins import architectures
+from lmkiln.plugins.cuda import architectures
 
 
 class Library(ABC):

@@ -7,8 +7,8 @@ from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
+from lmkiln.artifacts.programs.cuda import ROWS
 from lmkiln.errors import CheckError
-from lmkiln.plugins.launches import ROWS
 from lmkiln.plugins.tensorrt.library import Library
 from lmkiln.plugins.tensorrt.spec import FIELD, NAMESPACE, PLUGIN_NAMES, PLUGIN_VERSION, PluginSpec
 

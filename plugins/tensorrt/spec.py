@@ -3,10 +3,10 @@
 import json
 from dataclasses import dataclass
 
-from lmkiln.artifacts import records
+from lmkiln.artifacts import serde
 from lmkiln.artifacts.plans import ALL_GATHER, ALL_REDUCE
+from lmkiln.artifacts.programs.cuda import Routine
 from lmkiln.errors import CheckError
-from lmkiln.plugins.launches import Routine
 
 NAMESPACE = "lmkiln"
 PLUGIN_VERSION = "1"
@@ -47,11 +47,11 @@ class PluginSpec:
         return not self.routine.variants
 
     def encode(self) -> bytes:
-        return records.encode(self)
+        return serde.encode(self)
 
     @classmethod
     def decode(cls, content: bytes) -> "PluginSpec":
         content = content.rstrip(b"\0")
         if (version := json.loads(content).get("version")) != SPEC_VERSION:
             raise CheckError(f"The engine's plugins have version {version}; this lmkiln reads {SPEC_VERSION}.")
-        return records.decode(cls, content, "A plugin's field")
+        return serde.decode(cls, content, "A plugin's field")

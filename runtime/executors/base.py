@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts import records
+from lmkiln.artifacts import serde
 from lmkiln.artifacts.manifest import PlanEntry
 from lmkiln.artifacts.plans import DTYPES, PLAN_FILE, Binding, Cache, Plan, pages_for
 from lmkiln.artifacts.reader import Artifact
-from lmkiln.artifacts.shards import Shard, ShardPlan, shard_plan_file
+from lmkiln.artifacts.sharding import RankShard, ShardPlan, shard_plan_file
 from lmkiln.errors import UsageError
-from lmkiln.plugins.host import free_memory
+from lmkiln.plugins.distributed.communicator import Communicator
+from lmkiln.plugins.host_memory import free_memory
 from lmkiln.plugins.layouts import LAYOUTS
-from lmkiln.runtime.ranks.group import Group
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Limits:
 
 
 @dataclass(frozen=True, slots=True)
-class Chunk:
+class SeqSlice:
     """One sequence's part in a step."""
 
     token_ids: Sequence[int]
@@ -48,7 +48,12 @@ class Executor(ABC):
     page_count: int
 
     def __init__(
-        self, artifact: Artifact, entry: PlanEntry, limits: Limits, device: torch.device, group: Group | None = None
+        self,
+        artifact: Artifact,
+        entry: PlanEntry,
+        limits: Limits,
+        device: torch.device,
+        group: Communicator | None = None,
     ) -> None:
         self.artifact = artifact
         self.key = entry.key
@@ -58,19 +63,21 @@ class Executor(ABC):
         self.weight_bytes: dict[str, int] = {}  # of each that it has loaded
         self.group = group
         self.sharers = group.join(device) if group else 1  # ranks on its device
-        self._shard = artifact.record(ShardPlan, shard_plan_file(group.size)).ranks[group.rank] if group else Shard()
+        self._shard = (
+            artifact.record(ShardPlan, shard_plan_file(group.size)).ranks[group.rank] if group else RankShard()
+        )
         self.plan = self.record(Plan, PLAN_FILE)
 
     @staticmethod
     @abstractmethod
-    def obstacle(entry: PlanEntry) -> str | None:
+    def unsupported_reason(entry: PlanEntry) -> str | None:
         """Why this machine cannot run that plan, if it cannot."""
 
     @abstractmethod
-    def forward(self, chunks: Sequence[Chunk], fed_back: Tensor | None = None) -> Tensor:
+    def forward(self, seqs: Sequence[SeqSlice], prev_token_ids: Tensor | None = None) -> Tensor:
         """Logits [outputs, vocabulary] on the device, which are valid until the next step. It may return early.
 
-        `fed_back` holds ids that the host has not seen yet. They replace the step's first tokens.
+        `prev_token_ids` holds ids that the host has not seen yet. They replace the step's first tokens.
         """
 
     def confirm(self) -> None:  # noqa: B027
@@ -108,7 +115,7 @@ class Executor(ABC):
     def read(self, file: str) -> bytes:
         return self.artifact.read(self.path(file))
 
-    def record(self, kind: type[records.Record], file: str) -> records.Record:
+    def record(self, kind: type[serde.Record], file: str) -> serde.Record:
         return self.artifact.record(kind, self.path(file))
 
     def tensor(self, name: str) -> Tensor:

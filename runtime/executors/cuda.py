@@ -6,28 +6,28 @@ from torch import Tensor
 
 from lmkiln.artifacts.manifest import PlanEntry
 from lmkiln.artifacts.plans import ALL_GATHER, ALL_REDUCE, LOGITS, PROGRAM_FILE
+from lmkiln.artifacts.programs.cuda import CUBLAS_LINEAR, ROWS, Call, Program
 from lmkiln.artifacts.reader import Artifact
-from lmkiln.plugins import driver
-from lmkiln.plugins.architectures import gpu_obstacle
-from lmkiln.plugins.dispatch import Dispatcher
-from lmkiln.plugins.launches import CUBLAS_LINEAR, ROWS, Call, Program
+from lmkiln.plugins.cuda import driver
+from lmkiln.plugins.cuda.architectures import gpu_unsupported_reason
+from lmkiln.plugins.cuda.launcher import Launcher
+from lmkiln.plugins.distributed.communicator import Communicator
 from lmkiln.runtime.executors.base import Limits
-from lmkiln.runtime.executors.graphed import Forward, GraphedExecutor
-from lmkiln.runtime.ranks.group import Group
+from lmkiln.runtime.executors.cuda_graphs import Forward, GraphedExecutor
 
 
 class CudaExecutor(GraphedExecutor):
-    def __init__(self, artifact: Artifact, entry: PlanEntry, limits: Limits, group: Group | None = None) -> None:
+    def __init__(self, artifact: Artifact, entry: PlanEntry, limits: Limits, group: Communicator | None = None) -> None:
         super().__init__(artifact, entry, limits, group)
         program = self.record(Program, PROGRAM_FILE)
-        dispatchers = {name: Dispatcher(routine, self.read) for name, routine in program.routines.items()}
+        launchers = {name: Launcher(routine, self.read) for name, routine in program.routines.items()}
         resident = self.load_weights(self.device)
         resident |= self.allocate_pools()
-        self._run = _Interpreter(program, dispatchers, resident, self.dtype, self.device, group)
+        self._run = _Interpreter(program, launchers, resident, self.dtype, self.device, group)
 
     @staticmethod
-    def obstacle(entry: PlanEntry) -> str | None:
-        return gpu_obstacle(entry.key.arch, nvrtc=entry.built_with.get("nvrtc"))
+    def unsupported_reason(entry: PlanEntry) -> str | None:
+        return gpu_unsupported_reason(entry.key.arch, nvrtc=entry.built_with.get("nvrtc"))
 
     def launcher(self, for_capture: bool) -> Forward:
         return self._run
@@ -37,15 +37,15 @@ class _Interpreter:
     def __init__(
         self,
         program: Program,
-        dispatchers: dict[str, Dispatcher],
+        launchers: dict[str, Launcher],
         resident: dict[str, Tensor],
         dtype: torch.dtype,
         device: torch.device,
-        group: Group | None,
+        group: Communicator | None,
     ) -> None:
         self._group = group
         self._calls = program.calls
-        self._dispatchers = dispatchers
+        self._launchers = launchers
         self._resident = resident
         workspace_bytes = max(routine.workspace_bytes for routine in program.routines.values())
         self._workspace = torch.zeros(-(-workspace_bytes // dtype.itemsize), dtype=dtype, device=device)
@@ -68,8 +68,8 @@ class _Interpreter:
             return [self._group.all_reduce(inputs[0])]
         if self._group and call.routine == ALL_GATHER:
             return [self._group.all_gather(inputs[0], call.widths)]
-        dispatcher = self._dispatchers[call.routine]
-        sizes = dispatcher.sizes([x.shape for x in inputs])
-        outputs = [self._workspace.new_empty(sizes[ROWS], width) for width in dispatcher.routine.outputs.values()]
-        dispatcher.run([x.data_ptr() for x in (*inputs, *outputs)], sizes, self._workspace.data_ptr(), stream)
+        launcher = self._launchers[call.routine]
+        sizes = launcher.sizes([x.shape for x in inputs])
+        outputs = [self._workspace.new_empty(sizes[ROWS], width) for width in launcher.routine.outputs.values()]
+        launcher.run([x.data_ptr() for x in (*inputs, *outputs)], sizes, self._workspace.data_ptr(), stream)
         return outputs

@@ -17,17 +17,17 @@ class _Chunk(Protocol):
     def images(self) -> Sequence[tuple[int, Tensor]]: ...
 
 
-def image_inputs(chunks: Sequence[_Chunk], width: int, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+def image_inputs(seqs: Sequence[_Chunk], width: int, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
     if not width:
         return {}
-    tokens = sum(len(chunk.token_ids) for chunk in chunks)
+    tokens = sum(len(seq.token_ids) for seq in seqs)
     features = torch.zeros(tokens, width, dtype=dtype, device=device)
     mask = torch.zeros(tokens, dtype=torch.int32, device=device)
     first = 0
-    for chunk in chunks:
-        for offset, rows in chunk.images:
+    for seq in seqs:
+        for offset, rows in seq.images:
             span = slice(first + offset, first + offset + len(rows))
             features[span] = rows
             mask[span].fill_(1)
-        first += len(chunk.token_ids)
+        first += len(seq.token_ids)
     return {IMAGE_FEATURES: features, IMAGE_MASK: mask}

@@ -11,10 +11,10 @@ from lmkiln.artifacts.manifest import PlanEntry
 from lmkiln.artifacts.plans import LOGIT_ROWS, LOGITS, ONNX_FILE, TOKEN_IDS
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.errors import UsageError
+from lmkiln.plugins.distributed.communicator import Communicator
 from lmkiln.runtime.executors.base import Limits
-from lmkiln.runtime.executors.gathering import GatheringExecutor
-from lmkiln.runtime.executors.stages import Stage, cut_into_stages
-from lmkiln.runtime.ranks.group import Group
+from lmkiln.runtime.executors.onnx_stages import Segment, split_at_collectives
+from lmkiln.runtime.executors.standard import StandardExecutor
 
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _NUMPY_TYPES = {
@@ -27,36 +27,36 @@ _NUMPY_TYPES = {
 _TO_USE_THE_CPU = "To run on the CPU, replace onnxruntime-gpu with onnxruntime."
 
 
-class OnnxExecutor(GatheringExecutor):
-    def __init__(self, artifact: Artifact, entry: PlanEntry, limits: Limits, group: Group | None = None) -> None:
+class OnnxExecutor(StandardExecutor):
+    def __init__(self, artifact: Artifact, entry: PlanEntry, limits: Limits, group: Communicator | None = None) -> None:
         super().__init__(artifact, entry, limits, onnx_device(), group)
-        self._stages = [(stage, self._open(stage)) for stage in cut_into_stages(self.read(ONNX_FILE))]
+        self._segments = [(segment, self._open(segment)) for segment in split_at_collectives(self.read(ONNX_FILE))]
         self.pools = self.allocate_pools()
 
     @staticmethod
-    def obstacle(entry: PlanEntry) -> str | None:
+    def unsupported_reason(entry: PlanEntry) -> str | None:
         if _has_cuda_provider() and not torch.cuda.is_available():
             return f"onnxruntime-gpu is installed, but torch sees no GPU to keep the cache on. {_TO_USE_THE_CPU}"
         return None
 
     def execute(self, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> None:
         values, rows = inputs | outputs, {"tokens": len(inputs[TOKEN_IDS]), "outputs": len(inputs[LOGIT_ROWS])}
-        for stage, session in self._stages:
-            for name, (size, width) in stage.activations.items():
+        for segment, session in self._segments:
+            for name, (size, width) in segment.activations.items():
                 values[name] = torch.empty(rows[size], width, dtype=self.dtype, device=self.device)
-            taken, given = ({name: values[name] for name in names} for names in (stage.inputs, stage.outputs))
-            run_session(session, taken, given, self.device, staged=self.group is not None)
-            if self.group and (exchange := stage.exchange):
+            taken, given = ({name: values[name] for name in names} for names in (segment.inputs, segment.outputs))
+            run_session(session, taken, given, self.device, segmented=self.group is not None)
+            if self.group and (exchange := segment.exchange):
                 part, widths = values.pop(exchange.source), exchange.widths
                 values[exchange.result] = self.group.all_gather(part, widths) if widths else self.group.all_reduce(part)
-            for name in stage.spent:
+            for name in segment.spent:
                 del values[name]
         outputs[LOGITS] = values[LOGITS]
 
-    def _open(self, stage: Stage) -> Any:
-        weights = dict(self.laid_out_weights(torch.device("cpu"), filter(self.plan.weights.get, stage.weights)))
+    def _open(self, segment: Segment) -> Any:
+        weights = dict(self.laid_out_weights(torch.device("cpu"), filter(self.plan.weights.get, segment.weights)))
         threads = max(torch.get_num_threads() // self.sharers, 1)
-        return open_session(stage.model, weights, self.device, threads, staged=self.group is not None)
+        return open_session(segment.model, weights, self.device, threads, segmented=self.group is not None)
 
 
 def onnx_device() -> torch.device:
@@ -64,13 +64,13 @@ def onnx_device() -> torch.device:
 
 
 def open_session(
-    model: bytes, weights: dict[str, Tensor], device: torch.device, threads: int | None = None, staged: bool = False
+    model: bytes, weights: dict[str, Tensor], device: torch.device, threads: int | None = None, segmented: bool = False
 ) -> Any:
-    """A `staged` session is one of many that run in turn, so it keeps no working memory between its runs."""
+    """A `segmented` session is one of many that run in turn, so it keeps no working memory between its runs."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = threads or torch.get_num_threads()
-    options.enable_cpu_mem_arena = not staged
+    options.enable_cpu_mem_arena = not segmented
     options.enable_mem_pattern = False  # it would keep a pattern for every shape of step
     options.add_session_config_entry("session.force_spinning_stop", "1")  # torch needs the cores between runs
     values = [onnxruntime.OrtValue.ortvalue_from_numpy(weight.numpy()) for weight in weights.values()]
@@ -86,7 +86,7 @@ def open_session(
 
 
 def run_session(
-    session: Any, inputs: dict[str, Tensor], outputs: dict[str, Tensor], device: torch.device, staged: bool = False
+    session: Any, inputs: dict[str, Tensor], outputs: dict[str, Tensor], device: torch.device, segmented: bool = False
 ) -> None:
     binding, options = session.io_binding(), onnxruntime.RunOptions()
     for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
@@ -94,7 +94,7 @@ def run_session(
             bind(name, x.device.type, x.device.index or 0, _NUMPY_TYPES[x.dtype], x.shape, x.data_ptr())
     if device.type == "cuda":  # ONNX Runtime has a stream of its own, which it waits for before it returns
         torch.cuda.current_stream().synchronize()
-        if staged:
+        if segmented:
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{device.index}")
     session.run_with_iobinding(binding, options)
 

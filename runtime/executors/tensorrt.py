@@ -9,17 +9,17 @@ from torch import Tensor
 from lmkiln.artifacts import plans
 from lmkiln.artifacts.manifest import PlanEntry
 from lmkiln.artifacts.reader import Artifact
-from lmkiln.plugins import driver
-from lmkiln.plugins.architectures import gpu_obstacle
+from lmkiln.plugins.cuda import driver
+from lmkiln.plugins.cuda.architectures import gpu_unsupported_reason
+from lmkiln.plugins.distributed.communicator import Communicator
 from lmkiln.plugins.tensorrt.collectives import RANKS
 from lmkiln.plugins.tensorrt.kernels import LoadedKernels
 from lmkiln.plugins.tensorrt.library import PACKAGES, Library, load_library
 from lmkiln.plugins.tensorrt.plugin import plugins_of
 from lmkiln.plugins.tensorrt.spec import KernelIndex
 from lmkiln.runtime.executors.base import Limits
-from lmkiln.runtime.executors.gathering import GatheringExecutor
-from lmkiln.runtime.executors.graphed import Forward, GraphedExecutor
-from lmkiln.runtime.ranks.group import Group
+from lmkiln.runtime.executors.cuda_graphs import Forward, GraphedExecutor
+from lmkiln.runtime.executors.standard import StandardExecutor
 
 
 class Session:
@@ -66,7 +66,7 @@ class Session:
 
 
 class PluginExecutor(GraphedExecutor):
-    def __init__(self, artifact: Artifact, entry: PlanEntry, limits: Limits, group: Group | None = None) -> None:
+    def __init__(self, artifact: Artifact, entry: PlanEntry, limits: Limits, group: Communicator | None = None) -> None:
         super().__init__(artifact, entry, limits, group)
         library = builder_of(entry)
         index = self.record(KernelIndex, plans.KERNELS_FILE)
@@ -81,8 +81,8 @@ class PluginExecutor(GraphedExecutor):
         self._held: list[Forward] = []  # a captured graph needs its context to live
 
     @staticmethod
-    def obstacle(entry: PlanEntry) -> str | None:
-        return _obstacle(entry)
+    def unsupported_reason(entry: PlanEntry) -> str | None:
+        return _unsupported_reason(entry)
 
     def launcher(self, for_capture: bool) -> Forward:
         if not for_capture:
@@ -111,16 +111,16 @@ class PluginExecutor(GraphedExecutor):
         return launch
 
 
-class PluginFreeExecutor(GatheringExecutor):
-    def __init__(self, artifact: Artifact, entry: PlanEntry, limits: Limits, group: Group | None = None) -> None:
+class PluginFreeExecutor(StandardExecutor):
+    def __init__(self, artifact: Artifact, entry: PlanEntry, limits: Limits, group: Communicator | None = None) -> None:
         super().__init__(artifact, entry, limits, driver.current_device(), group)
         self._session = Session(artifact, self.key, self.path(plans.ENGINE_FILE), self.device, builder_of(entry))
         self._context = self._session.new_context(for_capture=False)
         self.pools = self.allocate_pools()
 
     @staticmethod
-    def obstacle(entry: PlanEntry) -> str | None:
-        return _obstacle(entry)
+    def unsupported_reason(entry: PlanEntry) -> str | None:
+        return _unsupported_reason(entry)
 
     def execute(self, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> None:
         self._session.bind(self._context, inputs, outputs)
@@ -141,10 +141,10 @@ def builder_of(entry: PlanEntry) -> Library:
     return library
 
 
-def _obstacle(entry: PlanEntry) -> str | None:
+def _unsupported_reason(entry: PlanEntry) -> str | None:
     """An engine runs only on its own architecture, under the version that built it."""
-    if obstacle := gpu_obstacle(entry.key.arch, exactly=True, nvrtc=entry.built_with.get("nvrtc")):
-        return obstacle
+    if reason := gpu_unsupported_reason(entry.key.arch, exactly=True, nvrtc=entry.built_with.get("nvrtc")):
+        return reason
     package = _package_of(entry)
     library, needed = load_library(package), entry.built_with[package]
     if library is None or library.version != needed:

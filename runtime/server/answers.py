@@ -10,13 +10,13 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from lmkiln.runtime.prompts import Prompt
-from lmkiln.runtime.sampling import Sampling
-from lmkiln.runtime.server.bodies import GenerationBody
-from lmkiln.runtime.server.client import EngineClient, Generation, Piece
+from lmkiln.runtime.core.prompts import Prompt
+from lmkiln.runtime.sampling.params import SamplingParams
+from lmkiln.runtime.server.engine_client import EngineClient, Generation, Piece
 from lmkiln.runtime.server.errors import ApiError, json_response, to_json
 from lmkiln.runtime.server.metrics import Metrics
 from lmkiln.runtime.server.options import Served
+from lmkiln.runtime.server.protocol import GenerationBody
 from lmkiln.runtime.text.tokenizer import Tokenizer
 
 _STREAM_HEADERS = [
@@ -31,7 +31,13 @@ class Answer(ABC):
     """Making one checks and tokenises its request, so that is done off the event loop."""
 
     def __init__(
-        self, served: Served, body: GenerationBody, prompts: list[Prompt], sampling: Sampling, prefix: str, kind: str
+        self,
+        served: Served,
+        body: GenerationBody,
+        prompts: list[Prompt],
+        sampling: SamplingParams,
+        prefix: str,
+        kind: str,
     ) -> None:
         sampling.require_within(served.prompter.vocabulary)
         if sampling.logprobs is not None:

@@ -11,14 +11,14 @@ from fastapi.middleware.cors import CORSMiddleware
 
 from lmkiln.errors import UsageError
 from lmkiln.runtime.server.answers import Answer, Answering
-from lmkiln.runtime.server.bodies import ChatBody, CompletionBody, EncodeBody, GenerationBody
 from lmkiln.runtime.server.chat import ChatAnswer
-from lmkiln.runtime.server.client import EngineClient
 from lmkiln.runtime.server.completions import CompletionAnswer
+from lmkiln.runtime.server.engine_client import EngineClient
 from lmkiln.runtime.server.errors import HANDLED, ApiError, json_response, respond_to
-from lmkiln.runtime.server.guard import Guard
 from lmkiln.runtime.server.metrics import Metrics
+from lmkiln.runtime.server.middleware import Guard
 from lmkiln.runtime.server.options import Served
+from lmkiln.runtime.server.protocol import ChatBody, CompletionBody, EncodeBody, GenerationBody
 from lmkiln.runtime.text.tokenizer import Tokenizer
 
 MAX_ENCODED_CHARACTERS = 4 << 20

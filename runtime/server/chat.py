@@ -4,16 +4,16 @@ import dataclasses
 import uuid
 from typing import Any
 
-from lmkiln.runtime.prompts import Prompt
-from lmkiln.runtime.sampling import Sampling
-from lmkiln.runtime.scores import TokenScore
+from lmkiln.runtime.core.prompts import Prompt
+from lmkiln.runtime.sampling.params import SamplingParams
+from lmkiln.runtime.sampling.scores import TokenScore
 from lmkiln.runtime.server.answers import Answer, token_name
-from lmkiln.runtime.server.bodies import ChatBody
-from lmkiln.runtime.server.client import Piece
+from lmkiln.runtime.server.engine_client import Piece
 from lmkiln.runtime.server.options import Served
+from lmkiln.runtime.server.protocol import ChatBody
 from lmkiln.runtime.server.tools import ToolUse
-from lmkiln.runtime.text.calls import CallFinder, ToolCall
-from lmkiln.runtime.text.reasoning import END_THINK, THINK, ReasoningSplitter
+from lmkiln.runtime.text.reasoning_parser import END_THINK, THINK, ReasoningSplitter
+from lmkiln.runtime.text.tool_calls import CallFinder, ToolCall
 
 _PROMPT_TAIL = 16  # tokens; enough to show whether the template has opened the thinking
 
@@ -38,10 +38,10 @@ class _Reader:
 class ChatAnswer(Answer):
     def __init__(self, served: Served, body: ChatBody) -> None:
         options, tokenizer = served.options, served.prompter.require_tokenizer()
-        tools = ToolUse(body, tokenizer.config.chat_template or "", options.tool_dialect)
+        tools = ToolUse(body, tokenizer.config.chat_template or "", options.tool_parser)
         keywords = body.keywords()
         keywords["response_format"] = tools.response_format() or keywords["response_format"]
-        sampling = Sampling.resolve(keywords, served.defaults)
+        sampling = SamplingParams.resolve(keywords, served.defaults)
         prompt = _prompt(served, body, tools)
 
         splits = options.splits_reasoning

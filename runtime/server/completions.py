@@ -4,12 +4,12 @@ import codecs
 from typing import Any
 
 from lmkiln.errors import UsageError
-from lmkiln.runtime.sampling import MAX_CHOICES, Sampling
-from lmkiln.runtime.scores import TokenScore
+from lmkiln.runtime.sampling.params import MAX_CHOICES, SamplingParams
+from lmkiln.runtime.sampling.scores import TokenScore
 from lmkiln.runtime.server.answers import Answer, token_name
-from lmkiln.runtime.server.bodies import CompletionBody
-from lmkiln.runtime.server.client import Piece
+from lmkiln.runtime.server.engine_client import Piece
 from lmkiln.runtime.server.options import Served
+from lmkiln.runtime.server.protocol import CompletionBody
 from lmkiln.runtime.text.tokenizer import Tokenizer
 
 _DEFAULT_TOKENS = 16  # OpenAI's, and LMDeploy's
@@ -24,7 +24,7 @@ class CompletionAnswer(Answer):
         self._only_scores = keywords["max_tokens"] == 0 and bool(body.echo)  # the one token sampled is dropped
         if keywords["max_tokens"] is None or self._only_scores:
             keywords["max_tokens"] = 1 if self._only_scores else _DEFAULT_TOKENS
-        sampling = Sampling.resolve(keywords, served.defaults)
+        sampling = SamplingParams.resolve(keywords, served.defaults)
 
         is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
         given: Any = body.prompt if is_batch else [body.prompt]

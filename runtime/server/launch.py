@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from multiprocessing import Pipe
 
 from lmkiln.errors import CheckError, Error, UsageError
-from lmkiln.runtime.loading import LoadedModel
-from lmkiln.runtime.request import RequestMaker
-from lmkiln.runtime.server.link import Channel, Drain, Failure
+from lmkiln.runtime.core.request import RequestMaker
+from lmkiln.runtime.loader import LoadedModel
+from lmkiln.runtime.server.engine_process import Worker
+from lmkiln.runtime.server.ipc import Channel, Drain, Failure
 from lmkiln.runtime.server.options import Served, ServerOptions
-from lmkiln.runtime.server.worker import Worker
 from lmkiln.runtime.signals import on_stop_signals
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def serve(model: LoadedModel, maker: RequestMaker, listener: socket.socket, opti
     with listener, theirs, _address_errors(host, port):
         listener.listen()
         descriptors = theirs.fileno(), listener.fileno()
-        command = [sys.executable, "-P", "-m", "lmkiln.runtime.server.front", *map(str, descriptors)]
+        command = [sys.executable, "-P", "-m", "lmkiln.runtime.server.http_process", *map(str, descriptors)]
         # In a session of its own, Ctrl-C reaches it only as our order to drain.
         front = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True)
 

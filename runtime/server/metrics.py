@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from lmkiln.runtime.server.client import EngineClient
+from lmkiln.runtime.server.engine_client import EngineClient
 
 _BUCKETS = tuple(digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5))  # seconds
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lmkiln.runtime.prompts import Prompter
+from lmkiln.runtime.core.prompts import Prompter
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class ServerOptions:
     max_concurrent_requests: int | None  # more wait
     max_queued_requests: int  # running or waiting; more are refused
     splits_reasoning: bool
-    tool_dialect: str | None  # None: told from the chat template
+    tool_parser: str | None  # None: told from the chat template
     template_stops: tuple[str, ...]
     cors: Cors
     certificate: tuple[str, str] | None  # the files of it and of its key

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from lmkiln.errors import UsageError
-from lmkiln.runtime.server.bodies import ChatBody
-from lmkiln.runtime.text.calls import BareCalls, CallFinder
-from lmkiln.runtime.text.chat import Messages
-from lmkiln.runtime.text.dialects import DIALECTS, dialect_of
+from lmkiln.runtime.server.protocol import ChatBody
+from lmkiln.runtime.text.chat_template import Messages
+from lmkiln.runtime.text.tool_calls import BareCalls, CallFinder
+from lmkiln.runtime.text.tool_parsers import TOOL_PARSERS, tool_parser_of
 
 MAX_TOOLS = 128
 
 
 class ToolUse:
-    def __init__(self, body: ChatBody, template: str, dialect: str | None) -> None:
-        self._dialect = DIALECTS[dialect] if dialect else dialect_of(template)
+    def __init__(self, body: ChatBody, template: str, parser: str | None) -> None:
+        self._dialect = TOOL_PARSERS[parser] if parser else tool_parser_of(template)
         self._template_takes_tools = re.search(r"\btools\b", template) is not None
         self._offered = [] if body.tool_choice == "none" else body.tools or []
         if len(self._offered) > MAX_TOOLS:

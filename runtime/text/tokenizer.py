@@ -9,8 +9,8 @@ import tokenizers
 
 from lmkiln.artifacts.text import TextConfig
 from lmkiln.errors import UsageError
-from lmkiln.runtime.text.chat import ChatTemplate, Messages, plain_messages
-from lmkiln.runtime.text.controls import ControlTokens, encode
+from lmkiln.runtime.text.chat_template import ChatTemplate, Messages, plain_messages
+from lmkiln.runtime.text.control_tokens import ControlTokens, encode
 
 _CHARACTERS_PER_TOKEN = 32  # real text has about 4, and encoding takes some 100 bytes of memory for each token
 

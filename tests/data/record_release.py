@@ -63,8 +63,8 @@ def _help(command):
 
 
 def _compile_all(work):
-    from tests import checkpoints, models
-    from tests.vision import models as vision_models
+    from tests.support import checkpoints, models
+    from tests.support.vision import models as vision_models
 
     both = {"target": ["onnx", "cuda"], "arch": "sm_90", "kv_bits": 16}
     everywhere = both | {"target": ["onnx", "cuda", "ascend"]}
@@ -79,7 +79,7 @@ def _compile_all(work):
 
 
 def main(folder):
-    from tests.server.running import serving
+    from tests.support.server.running import serving
 
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as work, tarfile.open(folder / "artifacts.tar.xz", "w:xz", preset=9) as archive:

@@ -12,20 +12,20 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from lmkiln.artifacts import records
+from lmkiln.artifacts import serde
 from lmkiln.artifacts.plans import PROGRAM_FILE
+from lmkiln.artifacts.programs.ascend import ALL_GATHER, ALL_REDUCE, AscendCall, AscendProgram, Port
 from lmkiln.compiler.backends.ascend import air
 from lmkiln.compiler.backends.ascend.lowering import Lowering, shares_of
 from lmkiln.compiler.backends.ascend.weights import Weights
-from lmkiln.compiler.backends.base import Job
+from lmkiln.compiler.backends.base import LoweringJob
 from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of
 from lmkiln.compiler.ir.parallel import AllGather, AllReduce
 from lmkiln.plugins.ascend import atc
-from lmkiln.plugins.ascend.program import ALL_GATHER, ALL_REDUCE, Call, Port, Program
 
 
 class Assembly:
-    def __init__(self, source: ir.Graph, job: Job, routes: Sequence[str]) -> None:
+    def __init__(self, source: ir.Graph, job: LoweringJob, routes: Sequence[str]) -> None:
         self.weights = Weights(job.key.dtype)
         self._source = source
         self._job = job
@@ -47,26 +47,26 @@ class Assembly:
                 files[atc.model_file(name)] = atc.build(name, content, chip)
             self._job.progress(done / len(self._names))
         commands = {name: shlex.join(atc.command(name, chip)) for name in self._names.values()}
-        program = Program(self._routes, commands, tuple(sorted(self.weights.stacked)))
-        return {PROGRAM_FILE: records.encode(program), **files}
+        program = AscendProgram(self._routes, commands, tuple(sorted(self.weights.stacked)))
+        return {PROGRAM_FILE: serde.encode(program), **files}
 
-    def _calls(self, route: str) -> Iterator[Call]:
+    def _calls(self, route: str) -> Iterator[AscendCall]:
         run: list[ir.Node] = []
         for node in self._source:
             match op_of(node):
                 case AllReduce():
                     yield from self._graph(route, run)
-                    yield Call(ALL_REDUCE, (self._port(inputs_of(node)[0]),), (self._port(node.outputs[0]),))
+                    yield AscendCall(ALL_REDUCE, (self._port(inputs_of(node)[0]),), (self._port(node.outputs[0]),))
                     run = []
                 case AllGather():
                     yield from self._graph(route, run, gather=node)
-                    yield Call(ALL_GATHER, (self._share(node),), (shares_of(node, self._job.key.dtype),))
+                    yield AscendCall(ALL_GATHER, (self._share(node),), (shares_of(node, self._job.key.dtype),))
                     run = [node]  # which puts the shares in order
                 case _:
                     run.append(node)
         yield from self._graph(route, run)
 
-    def _graph(self, route: str, run: list[ir.Node], gather: ir.Node | None = None) -> Iterator[Call]:
+    def _graph(self, route: str, run: list[ir.Node], gather: ir.Node | None = None) -> Iterator[AscendCall]:
         if not run and gather is None:
             return
         lowering, inside = Lowering(run, self.weights, route, self._job.context), {*run, gather}
@@ -81,7 +81,7 @@ class Assembly:
         is_whole = len(run) == len(self._source)
         name = self._names.setdefault(air.serialise(nodes), route if is_whole else f"part{len(self._names)}")
         self._operators[name] = Counter(node.kind for node in nodes if node.inputs and node.outputs)
-        yield Call(name, tuple(inputs), tuple(outputs))
+        yield AscendCall(name, tuple(inputs), tuple(outputs))
 
     def _port(self, value: ir.Value) -> Port:
         return Port(name_of(value), self._job.key.dtype, shape_of(value))
@@ -92,7 +92,7 @@ class Assembly:
         return Port(f"{shares.buffer}.own", shares.dtype, shares.shape[1:])
 
 
-def _reusing_buffers(calls: list[Call]) -> tuple[Call, ...]:
+def _reusing_buffers(calls: list[AscendCall]) -> tuple[AscendCall, ...]:
     """Gives what passes between calls a few buffers to share, each free again after its last reader."""
     last_reader = {port.buffer: call for call in calls for port in call.inputs}
     held: dict[str, str] = {}
@@ -105,7 +105,7 @@ def _reusing_buffers(calls: list[Call]) -> tuple[Call, ...]:
         for port in call.outputs:
             names = (f"scratch.{number}" for number in itertools.count())
             held[port.buffer] = next(name for name in names if name not in held.values())
-        renamed.append(Call(call.routine, moved(call.inputs), moved(call.outputs)))
+        renamed.append(AscendCall(call.routine, moved(call.inputs), moved(call.outputs)))
         for port in call.inputs:
             if last_reader[port.buffer] is call:
                 held.pop(port.buffer, None)

@@ -3,10 +3,10 @@
 import dataclasses
 
 from lmkiln.artifacts.plans import Cache
+from lmkiln.artifacts.programs import ascend
 from lmkiln.compiler.backends.ascend.air import Tensor
 from lmkiln.compiler.backends.ascend.operators import Mask, Operators, Paging
 from lmkiln.compiler.ir.ops import Rotary
-from lmkiln.plugins.ascend import program
 
 
 def rotary(op: Operators, kind: Rotary, x: Tensor, positions: Tensor) -> Tensor:
@@ -30,13 +30,13 @@ class Step:
     table: Tensor
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, name: str, cache: Cache, window: int) -> Tensor:
-        op, shape = self.op, (program.PAGES, program.PAGE_SIZE, cache.kv_heads * cache.head_dim)
-        slots = op.input(program.SLOTS, "int32", (q.shape[0], 2))
+        op, shape = self.op, (ascend.PAGES, ascend.PAGE_SIZE, cache.kv_heads * cache.head_dim)
+        slots = op.input(ascend.SLOTS, "int32", (q.shape[0], 2))
         keys, values = (
             op.store(op.input(pool, q.dtype, shape, written=True), slots, rows)
-            for pool, rows in zip(program.pool_names(name), (k, v), strict=True)
+            for pool, rows in zip(ascend.pool_names(name), (k, v), strict=True)
         )
-        paging = Paging(self.table, op.input(program.LENGTHS, "int64", self.table.shape[:1]))
+        paging = Paging(self.table, op.input(ascend.LENGTHS, "int64", self.table.shape[:1]))
         queries = op.reshape(q, *self._batch, q.shape[1])
         return op.reshape(op.attention(queries, keys, values, cache.head_dim, paging, self._mask(window)), *q.shape)
 
@@ -44,20 +44,20 @@ class Step:
     def _batch(self) -> tuple[int | str, int | str]:
         """Sequences, and queries in each."""
         [tokens] = self.positions.shape
-        return (1, tokens) if self.route == program.PREFILL else (tokens, 1)
+        return (1, tokens) if self.route == ascend.PREFILL else (tokens, 1)
 
     def _mask(self, window: int) -> Mask | None:
         if window:
             return Mask(self._outside(window), is_triangle=False)
-        if self.route == program.DECODE:  # a sequence's length hides all that must be hidden
+        if self.route == ascend.DECODE:  # a sequence's length hides all that must be hidden
             return None
-        return Mask(self.op.input(program.CAUSAL_MASK, "bool", (program.MASK_SIZE,) * 2), is_triangle=True)
+        return Mask(self.op.input(ascend.CAUSAL_MASK, "bool", (ascend.MASK_SIZE,) * 2), is_triangle=True)
 
     def _outside(self, window: int) -> Tensor:
         """CANN has a banded mode, but ignores it for a single query. So a window is always spelt out as a mask."""
         op, (sequences, queries) = self.op, self._batch
         own = op.reshape(self.positions, sequences, 1, queries, 1)
-        keys = op.input(program.KEY_POSITIONS, "int32", ("keys",))
+        keys = op.input(ascend.KEY_POSITIONS, "int32", ("keys",))
         later = op.binary("Greater", keys, own, "bool")
         forgotten = op.binary("LessEqual", keys, op.binary("Sub", own, op.constant(window)), "bool")
         return op.binary("LogicalOr", later, forgotten)

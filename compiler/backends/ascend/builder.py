@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from lmkiln.artifacts.programs.ascend import TYPE_CODES, Port
 from lmkiln.compiler.backends.ascend.air import Attribute, Literal, Node, Tensor
 from lmkiln.compiler.ir.ops import Shape
-from lmkiln.plugins.ascend.program import TYPE_CODES, Port
 
 Kind = tuple[str, Shape]  # a dtype and a shape
 

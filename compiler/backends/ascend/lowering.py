@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from lmkiln.artifacts.plans import Cache
+from lmkiln.artifacts.programs.ascend import Port
 from lmkiln.compiler.backends.ascend.air import Tensor
 from lmkiln.compiler.backends.ascend.attention import Step, rotary
 from lmkiln.compiler.backends.ascend.operators import Operators
@@ -14,7 +15,6 @@ from lmkiln.compiler.ir import ops, parallel, vision
 from lmkiln.compiler.ir.fused import AddRMSNorm
 from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of
 from lmkiln.errors import CheckError
-from lmkiln.plugins.ascend.program import Port
 
 _INT4_LAYOUTS = ("ascend_codes", "ascend_scales", "ascend_offsets", "ascend_bias")  # in the order of the op's inputs
 _INTEGERS = {ir.DataType.INT32: "int32", ir.DataType.UINT8: "uint8"}

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from lmkiln.artifacts.programs.ascend import PAGE_SIZE, TYPE_CODES
 from lmkiln.compiler.backends.ascend.air import Attribute, Tensor
 from lmkiln.compiler.backends.ascend.builder import Builder
-from lmkiln.plugins.ascend.program import PAGE_SIZE, TYPE_CODES
 
 _UNBOUNDED = 2**31 - 1
 _GIVEN_MASK, _CAUSAL_FROM_THE_END = 0, 3  # values of `sparse_mode`

@@ -4,11 +4,11 @@ import onnx_ir as ir
 import torch
 
 from lmkiln.artifacts.plans import DTYPES, Binding
+from lmkiln.artifacts.programs.ascend import piece_name
 from lmkiln.compiler.backends.ascend.air import Tensor
 from lmkiln.compiler.backends.ascend.builder import Builder
 from lmkiln.compiler.ir.graph import name_of, shape_of, weight_of
 from lmkiln.compiler.ir.ops import Shape
-from lmkiln.plugins.ascend.program import piece_name
 from lmkiln.plugins.layouts import LAYOUTS
 
 

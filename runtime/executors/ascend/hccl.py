@@ -4,12 +4,11 @@ import contextlib
 import ctypes
 from typing import Any
 
+from lmkiln.artifacts.programs.ascend import ALL_GATHER, ALL_REDUCE
 from lmkiln.errors import CheckError, UsageError
 from lmkiln.plugins.ascend.chips import SET_UP_CANN
-from lmkiln.plugins.ascend.program import ALL_GATHER, ALL_REDUCE
+from lmkiln.plugins.distributed.communicator import STEP_LIMIT, Communicator, LostContactError
 from lmkiln.runtime.executors.ascend.acl import Acl
-from lmkiln.runtime.ranks.group import Group, LostContactError
-from lmkiln.runtime.ranks.link import STEP_LIMIT
 
 _LIBRARY = "libhccl.so"
 _ROOT_INFO_BYTES = 4108
@@ -26,8 +25,8 @@ _SIGNATURES = {
 }
 
 
-class Communicator:
-    def __init__(self, acl: Acl, group: Group, cleanup: contextlib.ExitStack) -> None:
+class Hccl:
+    def __init__(self, acl: Acl, group: Communicator, cleanup: contextlib.ExitStack) -> None:
         try:
             self._library = ctypes.CDLL(_LIBRARY)
         except OSError as error:

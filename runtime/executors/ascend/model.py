@@ -4,8 +4,8 @@ import contextlib
 import math
 from collections.abc import Mapping, Sequence
 
+from lmkiln.artifacts.programs.ascend import TYPE_CODES, AscendCall, Port
 from lmkiln.errors import CheckError
-from lmkiln.plugins.ascend.program import TYPE_CODES, Call, Port
 from lmkiln.runtime.executors.ascend.acl import Acl
 from lmkiln.runtime.executors.ascend.memory import Buffer, Memory
 
@@ -22,7 +22,7 @@ def elements(port: Port, sizes: Sizes) -> int:
     return math.prod(dimensions(port, sizes))
 
 
-def load(acl: Acl, content: bytes, call: Call, cleanup: contextlib.ExitStack) -> int:
+def load(acl: Acl, content: bytes, call: AscendCall, cleanup: contextlib.ExitStack) -> int:
     """Returns the model's id. Ports are bound by position, so it makes sure that atc has left them as they were."""
     model: int = acl.call("mdl.load_from_mem", acl.create("util.bytes_to_ptr", content), len(content))
     cleanup.callback(_unload, acl, model, content)

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from torch import Tensor
 
 from lmkiln.artifacts.plans import DTYPES, PlanKey
+from lmkiln.artifacts.programs.ascend import AscendCall, AscendProgram, piece_name
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.plugins.ascend import atc, chips
-from lmkiln.plugins.ascend.program import Call, Program, piece_name
+from lmkiln.plugins.distributed.communicator import Communicator
 from lmkiln.runtime.executors.ascend import model
 from lmkiln.runtime.executors.ascend.acl import Acl, open_context
-from lmkiln.runtime.executors.ascend.hccl import Communicator
+from lmkiln.runtime.executors.ascend.hccl import Hccl
 from lmkiln.runtime.executors.ascend.memory import Memory
-from lmkiln.runtime.ranks.group import Group
 
 Locate = Callable[[PlanKey, str], str]  # from a plan and one of its files to the name within the artifact
 
@@ -25,7 +25,7 @@ _OUTPUT_SLACK = 64  # bytes; kernels write in blocks of 32, and CANN asks for on
 class Runner:
     """What it holds on the NPU is freed by `close`, or when it is dropped, or when the process ends."""
 
-    def __init__(self, program: Program, device: int) -> None:
+    def __init__(self, program: AscendProgram, device: int) -> None:
         module = chips.import_acl()
         self._program = program
         self._reads = {
@@ -40,7 +40,7 @@ class Runner:
         self._cleanup.callback(self.memory.close)
         self._models: dict[str, int] = {}
         self._datasets: dict[tuple[str, int], list[model.Dataset]] = {}
-        self._communicator: Communicator | None = None
+        self._communicator: Hccl | None = None
         self._acl.call("rt.set_context", self._context)
 
     @contextlib.contextmanager
@@ -72,8 +72,8 @@ class Runner:
             else:
                 self.memory.upload(name, weight)
 
-    def connect(self, group: Group) -> None:
-        self._communicator = Communicator(self._acl, group, self._cleanup)
+    def connect(self, group: Communicator) -> None:
+        self._communicator = Hccl(self._acl, group, self._cleanup)
 
     def run(self, route: str, inputs: Mapping[str, Tensor], sizes: Mapping[str, int], rows: int) -> Tensor:
         """The first `rows` of the route's result, on the host. `sizes` are those that no input shows."""
@@ -96,13 +96,13 @@ class Runner:
         [result] = call.outputs
         return self.memory.download(result.buffer, [rows, result.shape[1]], DTYPES[result.dtype])
 
-    def _datasets_of(self, route: str, place: int, call: Call) -> list[model.Dataset]:
+    def _datasets_of(self, route: str, place: int, call: AscendCall) -> list[model.Dataset]:
         if (route, place) not in self._datasets:
             sides = (call.inputs, call.outputs)
             self._datasets[route, place] = [model.Dataset(self._acl, self.memory, x, self._cleanup) for x in sides]
         return self._datasets[route, place]
 
-    def _exchange(self, call: Call, sizes: Mapping[str, int]) -> None:
+    def _exchange(self, call: AscendCall, sizes: Mapping[str, int]) -> None:
         assert self._communicator is not None
         [source], [destination] = call.inputs, call.outputs
         pointers = (self.memory[source.buffer].pointer, self.memory[destination.buffer].pointer)

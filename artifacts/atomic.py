@@ -1,0 +1,129 @@
+"""Replacing an artifact folder atomically: build beside it, then swap."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+from lmkiln.artifacts.manifest import FORMAT, MANIFEST_FILE
+from lmkiln.errors import UsageError
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+@contextlib.contextmanager
+def staged(destination: Path, on_success: Callable[[], None] = lambda: None) -> Iterator[tuple[Path, Path]]:
+    """Yields a new folder, which becomes `destination` if the block fills it and succeeds, and a scratch folder."""
+    destination = destination.resolve()
+    _require_replaceable(destination)
+    staging = destination.with_name(f".{destination.name}.lmkiln-staging")
+    new, scratch, old = staging / "new", staging / "scratch", staging / "old"
+
+    def clear() -> None:
+        if old.exists() and not destination.exists():  # stopped between the two renames of `_publish`
+            old.rename(destination)
+        for folder in (new, scratch, old):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    with _locked(staging, destination):
+        try:
+            clear()
+            new.mkdir()
+            scratch.mkdir()
+            yield new, scratch
+            if any(new.iterdir()):
+                _require_replaceable(destination)
+                _publish(new, destination, old)
+            on_success()  # while no other compile can start
+        finally:
+            clear()
+
+
+def _require_replaceable(destination: Path) -> None:
+    """Only files that an earlier compile wrote are ever deleted."""
+    if around := next(filter(_listed_files, destination.parents), None):
+        raise UsageError(f"The output {destination} lies inside the artifact {around}. Name a folder beside it.")
+    if not destination.exists():
+        return
+    if not destination.is_dir():
+        raise UsageError(f"The output {destination} is a file. Name a folder that is new, empty or an artifact.")
+    if str(destination) in (mount.mountpoint for mount in psutil.disk_partitions(all=True)):
+        raise UsageError(f"The output {destination} is a mount point, which cannot be replaced. Name a folder in it.")
+    ours = _listed_files(destination)
+    ours |= {parent for path in ours for parent in path.parents}
+    for path in destination.rglob("*"):
+        if path.relative_to(destination) not in ours:
+            raise UsageError(
+                f"The output folder {destination} holds {path.relative_to(destination)}, which is not part of an "
+                "lmkiln artifact. Move it, or name another folder."
+            )
+
+
+def _listed_files(folder: Path) -> set[Path]:
+    """Empty, unless it is an artifact, of any version."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
+        if manifest["format"] == FORMAT:
+            return {Path(name) for name in (MANIFEST_FILE, *manifest["files"])}
+    return set()
+
+
+@contextlib.contextmanager
+def _locked(staging: Path, destination: Path) -> Iterator[None]:
+    """The lock dies with its process, so what a killed compile left is the next one's to clear."""
+    staging.mkdir(parents=True, exist_ok=True)
+    lock_path = staging / "lock"
+    with lock_path.open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held = os.path.samestat(os.fstat(lock.fileno()), lock_path.stat())
+        except (BlockingIOError, FileNotFoundError):
+            held = False
+        if not held:
+            raise UsageError(f"Another compile is writing {destination}.")
+        try:
+            yield
+        finally:
+            lock_path.unlink()
+            with contextlib.suppress(OSError):  # the next compile may have moved in already
+                staging.rmdir()
+
+
+def _publish(new: Path, destination: Path, old: Path) -> None:
+    for path in (*new.rglob("*"), new):
+        _sync(path)
+    if not destination.exists():
+        new.rename(destination)
+    elif not _exchange(new, destination):
+        destination.rename(old)
+        new.rename(destination)
+    _sync(destination.parent)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swaps two folders in one step. False where the system or the file system (NFS, say) cannot."""
+    renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if renameat2 is None:
+        return False
+    if renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        return False
+    raise OSError(code, os.strerror(code), str(second))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

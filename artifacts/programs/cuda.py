@@ -1,0 +1,104 @@
+"""Kernel launches as plain data.
+
+A plan stores these beside its cubins, so it runs the same way under a later lmkiln whose kernels have changed.
+"""
+
+from dataclasses import dataclass, field
+
+# Names that every launch may use, beside its routine's operands and sizes.
+ROWS = "rows"
+SEQUENCES = "sequences"
+PROCESSORS = "processors"  # of the card that runs it
+WORKSPACE = "workspace"
+NULL = "null"
+
+MAX_ROWS = 2048  # in one step
+COUNTERS = 1024  # `Workspace::arrivals` in common.cuh
+COUNTER_BYTES = 4 * COUNTERS
+
+
+@dataclass(frozen=True)
+class Extent:
+    """One dimension of a grid: ceil((constant + the sum of factor * size) / divisor)."""
+
+    constant: int = 0
+    factors: dict[str, int] = field(default_factory=dict)
+    divisor: int = 1
+
+    def evaluate(self, sizes: dict[str, int]) -> int:
+        total = self.constant + sum(factor * sizes[name] for name, factor in self.factors.items())
+        return -(-total // self.divisor)
+
+
+@dataclass(frozen=True)
+class TmaDescriptor:
+    """An operand passed as a tensor map: a [rows, columns] matrix, read in swizzled boxes of [box_rows, 64]."""
+
+    columns: int
+    box_rows: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    cubin: str
+    function: str
+    grid: tuple[Extent, ...]
+    threads: int
+    arguments: tuple[str, ...]
+    shared_bytes: int = 0
+    cluster: int = 1  # blocks, along z
+    dependent: bool = False  # may start before the previous kernel ends
+    tensor_maps: dict[str, TmaDescriptor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Variant:
+    launches: tuple[Launch, ...]
+    max_rows: int | None = None
+    decode_only: bool = False  # needs one row per sequence
+    workspace_bytes: int = 0
+    scratch: dict[str, int] = field(default_factory=dict)  # more names for launches: offsets into the workspace
+
+
+@dataclass(frozen=True)
+class Routine:
+    """One op at fixed widths. The first variant that fits a step runs it."""
+
+    inputs: tuple[str, ...]
+    outputs: dict[str, int]  # name -> width; each has `rows` rows
+    sizes: dict[str, tuple[int, ...]]  # name -> (input, axis)
+    variants: tuple[Variant, ...]
+
+    @property
+    def workspace_bytes(self) -> int:
+        return max(variant.workspace_bytes for variant in self.variants)
+
+    @property
+    def cubins(self) -> list[str]:
+        return sorted({launch.cubin for variant in self.variants for launch in variant.launches})
+
+    def variant_for(self, sizes: dict[str, int]) -> Variant:
+        rows = sizes[ROWS]
+        for variant in self.variants:
+            if rows <= (variant.max_rows or rows) and (not variant.decode_only or rows == sizes[SEQUENCES]):
+                return variant
+        raise AssertionError("a routine's last variant takes any step")
+
+
+@dataclass(frozen=True)
+class Call:
+    routine: str  # a key of `Program.routines`, `CUBLAS_LINEAR`, or a collective
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    widths: tuple[int, ...] = ()  # of each rank's part, in an all-gather
+
+
+CUBLAS_LINEAR = "cublas_linear"
+
+
+@dataclass(frozen=True)
+class Program:
+    """A `cuda` plan."""
+
+    routines: dict[str, Routine]
+    calls: tuple[Call, ...]

@@ -1,0 +1,1 @@
+"""The `cuda` target, and the lowering to our kernels that `tensorrt` shares."""

@@ -1,0 +1,69 @@
+"""Paged attention in standard ONNX ops.
+
+The history is gathered from the pool, and the step's own keys and values are attended to beside it. Every sequence
+brings the same number of tokens, so packed tokens reshape to [sequences, queries].
+"""
+
+import math
+
+import onnx_ir as ir
+
+from lmkiln.compiler.backends.onnx.builder import OnnxBuilder
+from lmkiln.compiler.backends.onnx.kv_cache import FloatCache, Product
+
+FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
+
+
+def gathered_attention(
+    cache: FloatCache,
+    product: Product,
+    qkv: tuple[ir.Value, ir.Value, ir.Value],
+    positions: ir.Value,
+    page_table: ir.Value,
+    group: int,
+    window: int,
+) -> ir.Value:
+    """In float32. `group` query heads read each KV head."""
+    op, kv_heads, head_dim = cache.op, cache.shape.kv_heads, cache.shape.head_dim
+    sequences = op.size(page_table, 0)
+
+    def by_head(x: ir.Value, per_kv_head: int) -> ir.Value:
+        """[tokens, ...] -> [sequences, kv_heads, per_kv_head * queries, head_dim]"""
+        unpacked = op("Reshape", x, op("Concat", sequences, [-1, kv_heads, per_kv_head, head_dim], axis=0))
+        return op("Reshape", op("Transpose", unpacked, perm=[0, 2, 3, 1, 4]), [0, 0, -1, head_dim])
+
+    def history(half: int) -> ir.Value:
+        """[sequences, kv_heads, slots, head_dim]"""
+        first_slabs = op("Mul", op("Unsqueeze", page_table, [1]), op.constant(2 * kv_heads, INT32))
+        offsets = op.constant([[half * kv_heads + head] for head in range(kv_heads)], INT32)
+        return op("Reshape", cache.read(op("Add", first_slabs, offsets)), [0, 0, -1, head_dim])
+
+    q, k, v = qkv
+    k, v = (op("Reshape", x, [-1, 1, kv_heads, head_dim]) for x in (k, v))
+    rows = cache.store(op("Concat", cache.mix(k, product), v, axis=1))
+    new_keys, new_values = (by_head(op("Gather", rows, [half], axis=1), 1) for half in (0, 1))
+
+    queries = op("Mul", cache.mix(by_head(q, group), product), op.constant(1 / math.sqrt(head_dim), FLOAT))
+    scores = [product(queries, op("Transpose", keys, perm=[0, 1, 3, 2])) for keys in (history(0), new_keys)]
+    slots = op("Mul", op.size(page_table, 1), op.constant([cache.page_size]))
+    positions = op("Reshape", positions, op("Concat", sequences, [1, -1, 1], axis=0))
+    visible = _visibility(op, positions, slots, group, window)
+    masked = op("Where", visible, op("Concat", *scores, axis=-1), op.constant(-1e30, FLOAT))
+    weights = op("Softmax", masked, axis=-1)
+
+    from_history = product(op("Slice", weights, [0], slots, [3]), history(1))
+    from_step = product(op("Slice", weights, slots, [2**31 - 1], [3]), new_values)
+    attended = op("Reshape", op("Add", from_history, from_step), [0, 0, group, -1, head_dim])
+    return op("Reshape", op("Transpose", attended, perm=[0, 3, 1, 2, 4]), [-1, kv_heads * group * head_dim])
+
+
+def _visibility(op: OnnxBuilder, positions: ir.Value, slots: ir.Value, group: int, window: int) -> ir.Value:
+    """bool [sequences, 1, group * queries, slots + queries], from positions [sequences, 1, queries, 1]."""
+    rows = op("Tile", positions, [1, 1, group, 1])
+    slot_positions = op("Cast", op("Range", op.constant(0), op("Squeeze", slots, [0]), op.constant(1)), to=INT32)
+    filled = op("Less", slot_positions, op("Slice", positions, [0], [1], [2]))
+    # A slot that this step will fill holds nothing yet, so it moves past every query.
+    cached = op("Where", filled, slot_positions, op.constant(2**31 - 1, INT32))
+    columns = op("Concat", cached, op("Transpose", positions, perm=[0, 1, 3, 2]), axis=-1)
+    causal = op("LessOrEqual", columns, rows)
+    return op("And", causal, op("Greater", columns, op("Sub", rows, op.constant(window, INT32)))) if window else causal

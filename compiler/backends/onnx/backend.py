@@ -1,0 +1,68 @@
+"""The `onnx` target: standard ops, and ONNX Runtime's MatMulNBits."""
+
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from lmkiln.artifacts.plans import ONNX_FILE, Binding
+from lmkiln.compiler.backends.base import Backend, Lowered, LoweringJob
+from lmkiln.compiler.backends.onnx.lowering import FLOAT, PAGE_SIZE, StandardLowering
+from lmkiln.compiler.ir.graph import DOMAIN, inputs_of, name_of, op_of, shape_of, to_bytes
+from lmkiln.compiler.ir.ops import W4A16Linear
+from lmkiln.compiler.ir.parallel import Collective
+
+_MICROSOFT = "com.microsoft"
+
+
+class OnnxLowering(StandardLowering):
+    def run(self) -> ir.Graph:
+        """The executor cuts the model at its collectives, and passes on the values whose types are declared."""
+        graph = super().run()
+        if DOMAIN in graph.opset_imports:
+            for value in (value for node in self.source for value in node.outputs):
+                self.value(value).dtype, self.value(value).shape = self.dtype, value.shape
+        return graph
+
+    def declare_weight(self, name: str, binding: Binding, dtype: ir.DataType, shape: Sequence[int]) -> ir.Value:
+        """A constant, which ONNX Runtime can pre-pack, whose contents the executor supplies."""
+        self.bindings[name] = binding
+        size = int(math.prod(shape) * dtype.itemsize)
+        return self.op.initializer(
+            ir.ExternalTensor("supplied-at-load", 0, size, dtype, shape=ir.Shape(shape), name=name)
+        )
+
+    def int8_product(self, levels: ir.Value, codes: ir.Value, scales: ir.Value) -> ir.Value:
+        """Both sides are unsigned, because uint8 times int8 saturates on x86 CPUs that lack VNNI."""
+        op, middle = self.op, self.op.constant(128, ir.DataType.UINT8)
+        x = op("Cast", op("Add", levels, op.constant(128, FLOAT)), to=ir.DataType.UINT8)
+        weight = self.weight(name_of(codes), Binding("unsigned_transposed", (name_of(codes),)))
+        sums = op("Cast", op("MatMulInteger", x, weight, middle, middle), to=FLOAT)
+        return op("Mul", sums, self.weight(name_of(scales), Binding("float32", (name_of(scales),))))
+
+    def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
+        if isinstance(op := op_of(node), Collective):
+            self.op.graph.opset_imports[DOMAIN] = 1
+            return self.op.node(node.op_type, [self.value(inputs_of(node)[0])], 1, DOMAIN, **node.attributes)
+        if not isinstance(op, W4A16Linear):
+            return None
+        x, codes, scales, zeros, *bias = inputs_of(node)
+        operands = [
+            self.value(x),
+            self.weight(name_of(codes), Binding("nbits_codes", (name_of(codes), name_of(zeros)))),
+            self.value(scales),
+            self.weight(name_of(zeros), Binding("nbits_zeros", (name_of(zeros),))),
+        ]
+        sizes = {"K": shape_of(x)[1], "N": shape_of(codes)[0], "bits": 4, "block_size": op.group_size}
+        if self.key.int8_products:
+            sizes["accuracy_level"] = 4
+        return [self.with_bias(self.op.node("MatMulNBits", operands, 1, _MICROSOFT, **sizes)[0], bias)]
+
+
+def lower(graph: ir.Graph, job: LoweringJob) -> Lowered:
+    lowering = OnnxLowering(graph, job.key, PAGE_SIZE, {_MICROSOFT: 1})
+    files = {ONNX_FILE: to_bytes(lowering.run())}
+    return Lowered(lowering.plan(), files, lowering.op_counts(), {})
+
+
+BACKEND = Backend(fusions=frozenset(), check=lambda graph, key: None, lower=lower)

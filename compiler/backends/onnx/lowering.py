@@ -1,0 +1,174 @@
+"""The IR in standard ONNX ops. A target says how weights get in, and how quantised linears are spelt."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
+
+from lmkiln.artifacts.formats import int8
+from lmkiln.artifacts.plans import DTYPES, Binding, Cache, Plan, PlanKey
+from lmkiln.compiler.backends.onnx.attention import gathered_attention
+from lmkiln.compiler.backends.onnx.builder import OnnxBuilder
+from lmkiln.compiler.backends.onnx.kv_cache import CACHES
+from lmkiln.compiler.backends.onnx.vision import lower_vision_op
+from lmkiln.compiler.ir import ops
+from lmkiln.compiler.ir.graph import caches_of, inputs_of, name_of, op_of, shape_of, weight_of
+from lmkiln.compiler.ir.parallel import GatherShard
+from lmkiln.compiler.ir.vision import VisionOp
+from lmkiln.errors import CheckError
+from lmkiln.plugins.layouts import LAYOUTS
+
+FLOAT = ir.DataType.FLOAT
+
+PAGE_SIZE = 32
+_MAX_TOKENS = 512  # a step's scores are all in memory at once
+_MAX_SEQUENCES = 64
+_PROBE_ROWS = (1, 5)  # libraries have one path for a single row, and another for more
+
+
+class StandardLowering(ABC):
+    def __init__(self, source: ir.Graph, key: PlanKey, page_size: int, opsets: dict[str, int]) -> None:
+        self.source = source
+        self.key = key
+        self.page_size = page_size
+        self.torch_dtype = DTYPES[key.dtype]
+        self.dtype = from_torch_dtype(self.torch_dtype)
+        self.op = OnnxBuilder(str(key), opsets)
+        self.bindings: dict[str, Binding] = {}
+        self.caches: dict[str, Cache] = {}
+        self._values: dict[str, ir.Value] = {}
+
+    @abstractmethod
+    def declare_weight(self, name: str, binding: Binding, dtype: ir.DataType, shape: Sequence[int]) -> ir.Value: ...
+
+    @abstractmethod
+    def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
+        """The outputs of a node that this target spells its own way."""
+
+    def run(self) -> ir.Graph:
+        for node in self.source:
+            outputs = self.lower_special(node) or self._lower(node)
+            self._values |= zip(map(name_of, node.outputs), outputs, strict=True)
+        [result] = self.source.outputs
+        self.op.output(self.value(result), name_of(result), self.dtype, shape_of(result))
+        return self.op.graph
+
+    def plan(self, max_pages: int | None = None) -> Plan:
+        return Plan(self.bindings, self.caches, self.page_size, _MAX_TOKENS, _MAX_SEQUENCES, _PROBE_ROWS, max_pages)
+
+    def op_counts(self) -> dict[str, int]:
+        return dict(Counter(node.op_type for node in self.op.graph).most_common())
+
+    def value(self, source: ir.Value) -> ir.Value:
+        """What stands for a value of the IR. Inputs are declared on first use, so unused ones are left out."""
+        name = name_of(source)
+        if source.is_initializer():
+            return self.weight(name, Binding("dense", (name,)))
+        if name not in self._values:
+            shape = [self.page_size if size == "page_size" else size for size in shape_of(source)]
+            assert source.dtype is not None
+            self._values[name] = self.op.input(name, self.dtype if source.dtype == FLOAT else source.dtype, shape)
+        return self._values[name]
+
+    def weight(self, name: str, binding: Binding) -> ir.Value:
+        if name not in self._values:
+            stored = (weight_of(self.source.initializers[source]) for source in binding.sources)
+            blanks = (torch.empty(weight.shape.numpy(), dtype=weight.torch_dtype, device="meta") for weight in stored)
+            laid_out = LAYOUTS[binding.layout](self.torch_dtype, *blanks)
+            self._values[name] = self.declare_weight(name, binding, from_torch_dtype(laid_out.dtype), laid_out.shape)
+        return self._values[name]
+
+    def with_bias(self, x: ir.Value, bias: Sequence[ir.Value]) -> ir.Value:
+        return self.op("Add", x, self.value(bias[0])) if bias else x
+
+    def widen(self, x: ir.Value) -> ir.Value:
+        return self.op.cast(x, self.dtype, FLOAT)
+
+    def narrow(self, x: ir.Value) -> ir.Value:
+        return self.op.cast(x, FLOAT, self.dtype)
+
+    def int8_product(self, levels: ir.Value, codes: ir.Value, scales: ir.Value) -> ir.Value:
+        """float32 whole numbers, from -127 to 127, times the IR's `Int8Weight`. The result is float32."""
+        raise CheckError(f"The plan {self.key} has no int8 product. This is a fault in lmkiln.")
+
+    def attention_product(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        """In float32, because scores can overflow float16."""
+        return self.op("MatMul", a, b)
+
+    def _lower(self, node: ir.Node) -> Sequence[ir.Value]:
+        op, sources = self.op, inputs_of(node)
+        x, width = self.value(sources[0]), shape_of(node.outputs[0])[1]
+        match kind := op_of(node):
+            case ops.Gather() | ops.Add():
+                return [op(node.op_type, x, self.value(sources[1]))]
+            case GatherShard():
+                return [self._gather_shard(*sources)]
+            case VisionOp():
+                return [lower_vision_op(self, kind, sources)]
+            case ops.Split():
+                return op.split(x, kind.widths)
+            case ops.Concat():
+                return [op("Concat", *map(self.value, sources), axis=1)]
+            case ops.Permute():
+                return [op("Gather", x, self.value(sources[1]), axis=1)]
+            case ops.W8A8Linear():
+                return [self.with_bias(self.narrow(self._w8a8(self.widen(x), *sources[1:3])), sources[3:])]
+            case ops.Linear():
+                return [op("Gemm", *map(self.value, sources), transB=1)]
+            case ops.SwiGLU():
+                gate, up = op.split(self.widen(x), [width, width])
+                return [self.narrow(op("Mul", op("Mul", gate, op("Sigmoid", gate)), up))]
+            case ops.RMSNorm():
+                return [self.narrow(self._rms_norm(self.widen(x), sources[1], width, kind.epsilon))]
+            case ops.Rotary():
+                return [self.narrow(self._rotary(self.widen(x), self.value(sources[1]), kind))]
+            case ops.PagedAttention():
+                return [self._attention(kind, sources)]
+        raise CheckError(f"No standard ops implement {node.name} ({node.op_type}). This is a fault in lmkiln.")
+
+    def _gather_shard(self, table: ir.Value, rows: ir.Value, first: ir.Value) -> ir.Value:
+        op, local = self.op, self.op("Sub", self.value(rows), self.value(first))
+        lowest, highest = (op.constant([row], ir.DataType.INT32) for row in (0, shape_of(table)[0] - 1))
+        nearest = op("Min", op("Max", local, lowest), highest)
+        held = op("Unsqueeze", op("Equal", local, nearest), [1])
+        found = self.widen(op("Gather", self.value(table), nearest))
+        return self.narrow(op("Where", held, found, op.constant(0, FLOAT)))
+
+    def _w8a8(self, x: ir.Value, codes: ir.Value, scales: ir.Value) -> ir.Value:
+        op = self.op
+        step = op("Div", op("ReduceMax", op("Abs", x), [-1]), op.constant(int8.MAX_CODE, FLOAT))
+        step = op("Max", step, op.constant(int8.SMALLEST_SCALE, FLOAT))
+        return op("Mul", self.int8_product(op("Round", op("Div", x, step)), codes, scales), step)
+
+    def _rms_norm(self, x: ir.Value, gain: ir.Value, width: int, epsilon: float) -> ir.Value:
+        op, [length] = self.op, shape_of(gain)
+        if length != width:
+            return op("Reshape", self._rms_norm(op("Reshape", x, [-1, length]), gain, length, epsilon), [-1, width])
+        mean_square = op("ReduceMean", op("Pow", x, op.constant(2, FLOAT)), [-1])
+        normalised = op("Div", x, op("Sqrt", op("Add", mean_square, op.constant(epsilon, FLOAT))))
+        return op("Mul", normalised, self.widen(self.value(gain)))
+
+    def _rotary(self, x: ir.Value, positions: ir.Value, kind: ops.Rotary) -> ir.Value:
+        op, frequencies, half = self.op, kind.frequencies, len(kind.frequencies)
+        # Negating the first half's angles gives its sines the minus sign that a rotation needs.
+        signed = op.constant([[-frequency for frequency in frequencies], frequencies], FLOAT)
+        angles = op("Mul", op("Reshape", op("Cast", positions, to=FLOAT), [-1, 1, 1, 1]), signed)
+        halves = op("Reshape", x, [0, -1, 2, half])
+        swapped = op("Gather", halves, [1, 0], axis=2)
+        cos, sin = op("Cos", angles), op("Sin", angles)
+        if kind.scale != 1:
+            cos, sin = (op("Mul", part, op.constant(kind.scale, FLOAT)) for part in (cos, sin))
+        return op("Reshape", op("Add", op("Mul", halves, cos), op("Mul", swapped, sin)), [0, -1])
+
+    def _attention(self, kind: ops.PagedAttention, sources: Sequence[ir.Value]) -> ir.Value:
+        q, k, v, pool, positions, _, page_table = sources
+        shape = caches_of(self.source)[name_of(pool)]
+        cache = CACHES[kind.bits](self.op, name_of(pool), shape, self.page_size, self.dtype)
+        qkv = (self.widen(self.value(q)), self.widen(self.value(k)), self.widen(self.value(v)))
+        places, group = (self.value(positions), self.value(page_table)), shape_of(q)[1] // shape_of(k)[1]
+        attended = gathered_attention(cache, self.attention_product, qkv, *places, group, kind.window)
+        self.caches |= cache.pools
+        return self.narrow(attended)

@@ -1,0 +1,176 @@
+"""What each target can do. Compile refuses from this table, and the tests and the docs are held to it."""
+
+import importlib
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from lmkiln.artifacts.plans import PlanKey
+from lmkiln.compiler.backends.base import Backend
+from lmkiln.compiler.ir.graph import op_of
+from lmkiln.compiler.ir.kv import KV_BITS
+from lmkiln.compiler.ir.ops import W4A16Linear
+from lmkiln.errors import UsageError
+from lmkiln.plugins.ascend import chips
+from lmkiln.plugins.cuda.architectures import (
+    ARCHITECTURES,
+    is_local,
+    local_architecture,
+    local_gpu,
+    torch_unsupported_reason,
+)
+from lmkiln.plugins.tensorrt.library import library_for
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    dtypes: tuple[str, ...]  # `auto` takes the first, unless the checkpoint and the card both have bfloat16
+    architectures: tuple[str, ...] = ()
+    default_architectures: tuple[str, ...] = ()  # where there is no card to ask
+    kv_bits: tuple[int, ...] = KV_BITS
+    why_no_other_kv_bits: str = ""
+    int8_products: bool = False
+
+
+_HALVES = ("float16", "bfloat16")
+TARGETS = {
+    "cuda": Capabilities(_HALVES, tuple(ARCHITECTURES), ("sm_80", "sm_86", "sm_90")),
+    "tensorrt": Capabilities(_HALVES, tuple(arch for arch in ARCHITECTURES if arch != "sm_70"), ("sm_86",)),
+    "ascend": Capabilities(
+        _HALVES,
+        chips.CHIPS,
+        (chips.DEFAULT_CHIP,),
+        kv_bits=(16,),
+        why_no_other_kv_bits="CANN's paged attention cannot prefill from a cache with a scale for each token.",
+    ),
+    "onnx": Capabilities(("float32", "float16"), int8_products=True),
+}
+
+
+def backend_for(key: PlanKey) -> Backend:
+    module = importlib.import_module(f"lmkiln.compiler.backends.{key.target}.backend")
+    backend: Backend = module.BACKEND if key.plugins else module.PLUGIN_FREE_BACKEND
+    return backend
+
+
+def plan_keys(
+    targets: Sequence[str],
+    architectures: Sequence[str],
+    degrees: Sequence[int],
+    kv_bits: Sequence[int],
+    dtype: str,
+    checkpoint_dtype: str,
+    no_plugins: bool,
+) -> list[PlanKey]:
+    """Every combination asked for, with each `auto` settled."""
+    if local_gpu() and (reason := torch_unsupported_reason()):  # calibration and the probes would run on it
+        raise UsageError(f"{reason}, or hide the card with CUDA_VISIBLE_DEVICES= to compile on the CPU.")
+    for target in targets:
+        if target not in ("auto", *TARGETS):
+            raise UsageError(f"There is no target {target!r}. Choose from: auto, {', '.join(TARGETS)}.")
+    targets = [each for target in targets for each in (_automatic(architectures) if target == "auto" else [target])]
+    for given in architectures:
+        if not any(_is_for(target, given) for target in targets):
+            raise UsageError(f"--arch {given} names an architecture that the {targets[0]} target does not take.")
+    if no_plugins and "tensorrt" not in targets:
+        raise UsageError("--no-plugins has no effect without --target tensorrt.")
+    for tp in degrees:
+        if type(tp) is not int or tp < 1:
+            raise UsageError(f"--tp must be a positive integer, not {tp!r}.")
+        if no_plugins and tp > 1:
+            raise UsageError("An engine without plugins has no collectives, so --no-plugins takes only --tp 1.")
+
+    keys = []
+    for target in dict.fromkeys(targets):
+        can, plugins = TARGETS[target], not (no_plugins and target == "tensorrt")
+        # Each engine without plugins holds the weights, so there a precision is planned only when it is asked for.
+        precisions = kv_bits or (can.kv_bits if plugins else [16])
+        shares = target == "tensorrt" and "cuda" in targets
+        wanted = _architectures(target, _with_engines(architectures, plugins) if shares else architectures)
+        for arch, tp, bits in itertools.product(wanted, degrees, precisions):
+            _require(target, "--kv-bits", bits, can.kv_bits, can.why_no_other_kv_bits)
+            keys.append(PlanKey(target, arch, tp, _settle_dtype(target, arch, dtype, checkpoint_dtype), bits, plugins))
+    return list(dict.fromkeys(keys))
+
+
+def check_tunable(keys: Sequence[PlanKey]) -> None:
+    if not any(key.plugins and is_local(key.arch) for key in keys):
+        raise UsageError(
+            "--tune times kernels on this machine's GPU, so it needs a cuda or tensorrt plan for that card."
+        )
+
+
+def with_fastest_products(key: PlanKey, graph: ir.Graph) -> PlanKey:
+    """What `--dtype auto` adds once the weights are known: on a CPU, 4-bit is fast only with int8 products."""
+    four_bit = any(isinstance(op_of(node), W4A16Linear) for node in graph)
+    return replace(key, int8_products=four_bit and TARGETS[key.target].int8_products)
+
+
+def _automatic(architectures: Sequence[str]) -> list[str]:
+    if architectures:
+        return [target for target in ("cuda", "ascend") if any(_is_for(target, arch) for arch in architectures)]
+    return ["cuda" if local_gpu() else "ascend" if chips.local_chip() else "onnx"]
+
+
+def _is_for(target: str, arch: str) -> bool:
+    return bool(TARGETS[target].architectures) and arch.startswith("Ascend") == (target == "ascend")
+
+
+def _architectures(target: str, given: Sequence[str]) -> Sequence[str | None]:
+    can = TARGETS[target]
+    if not can.architectures:
+        return [None]
+    requested = [arch for arch in given if _is_for(target, arch)]
+    if target == "ascend":  # its graphs run on any chip, so the default needs no warning
+        for chip in requested:
+            chips.require_supported(chip)
+        return requested or [chips.local_chip() or chips.DEFAULT_CHIP]
+    if not requested and not local_gpu():
+        log.warning("No GPU here and no --arch: building %s for %s.", target, ", ".join(can.default_architectures))
+        return can.default_architectures
+    requested = requested or [local_architecture().name]
+    for arch in requested:
+        reason = "TensorRT dropped sm_70 (V100) in 10.5: use --target cuda." if arch == "sm_70" else ""
+        _require(target, "--arch", arch, can.architectures, reason)
+    return requested
+
+
+def _with_engines(given: Sequence[str], plugins: bool) -> Sequence[str]:
+    """For a fleet that also gets `cuda` plans: the cards that TensorRT can build for here, if there are any."""
+    cards, refusals = [arch for arch in given if arch in ARCHITECTURES], {}
+    for arch in cards:
+        try:
+            _architectures("tensorrt", [arch])
+            library_for(arch, plugins)
+        except UsageError as refusal:
+            refusals[arch] = refusal
+    if refusals.keys() == set(cards):
+        return given
+    for arch, reason in refusals.items():
+        log.warning("%s gets a cuda plan and no engine. %s", arch, reason)
+    return [arch for arch in given if arch not in refusals]
+
+
+def dtypes_of(target: str, arch: str | None) -> list[str]:
+    lacks_bfloat16 = arch in ARCHITECTURES and not ARCHITECTURES[arch].has_bfloat16
+    return [dtype for dtype in TARGETS[target].dtypes if not (dtype == "bfloat16" and lacks_bfloat16)]
+
+
+def _settle_dtype(target: str, arch: str | None, requested: str, checkpoint_dtype: str) -> str:
+    offered = dtypes_of(target, arch)
+    if requested == "auto":
+        return "bfloat16" if checkpoint_dtype == "bfloat16" and "bfloat16" in offered else offered[0]
+    _require(f"{target} ({arch})" if arch else target, "--dtype", requested, offered)
+    return requested
+
+
+def _require(target: str, flag: str, value: Any, offered: Sequence[Any], reason: str = "") -> None:
+    if value not in offered:
+        choices = ", ".join(map(str, offered))
+        raise UsageError(f"The {target} target has no {flag} {value}. It has: {choices}. {reason}".rstrip())

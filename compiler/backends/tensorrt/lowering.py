@@ -1,0 +1,155 @@
+"""The IR as the ONNX networks that TensorRT builds its engines from."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.tensor_adapters import TorchTensor
+
+from lmkiln.artifacts.plans import IN_PLACE, Binding, PlanKey
+from lmkiln.artifacts.programs.cuda import ROWS, Routine
+from lmkiln.compiler.backends.cuda.lowering import (
+    KernelLowering,
+    kernel_caches,
+)
+from lmkiln.compiler.backends.onnx import lowering
+from lmkiln.compiler.backends.onnx.lowering import StandardLowering
+from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of, weight_of
+from lmkiln.compiler.ir.ops import W4A16Linear
+from lmkiln.compiler.ir.parallel import AllGather, Collective
+from lmkiln.plugins.layouts import LAYOUTS
+from lmkiln.plugins.ops.attention import PAGE_SIZE
+from lmkiln.plugins.tensorrt import spec
+
+_TYPE_NAMES = {
+    ir.DataType.FLOAT: "FLOAT",
+    ir.DataType.FLOAT16: "HALF",
+    ir.DataType.BFLOAT16: "BF16",
+    ir.DataType.INT32: "INT32",
+}
+
+
+class PluginLowering(StandardLowering):
+    """Weights are inputs, so the engine is built from shapes alone."""
+
+    def __init__(self, source: ir.Graph, key: PlanKey, tune: bool = False) -> None:
+        super().__init__(source, key, PAGE_SIZE, {spec.NAMESPACE: 1})
+        self.kernels = KernelLowering(key, tune)
+        self.caches = kernel_caches(source)
+        self.routines: list[Routine] = []
+        self._plugins: dict[ir.Node, Callable[..., spec.PluginSpec]] = {}
+
+    def declare_weight(self, name: str, binding: Binding, dtype: ir.DataType, shape: Sequence[int]) -> ir.Value:
+        self.kernels.weights[name] = binding
+        return self.op.input(name, dtype, shape)
+
+    def value(self, source: ir.Value) -> ir.Value:
+        """A pool has the kernels' row width, which is not the head's where it is quantised."""
+        if (name := name_of(source)) in self.caches and name not in self._values:
+            cache = self.caches[name]
+            self._values[name] = self.op.input(
+                name, self.dtype, ["pages", 2, cache.kv_heads, PAGE_SIZE, cache.head_dim]
+            )
+        return super().value(source)
+
+    def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
+        if node.op_type not in spec.PLUGIN_NAMES:
+            return None
+        routine, operands = self._routine(node)
+        sources, weights = {name_of(value): value for value in inputs_of(node)}, self.kernels.weights
+        inputs = [
+            self.weight(name, weights[name]) if name in weights else self.value(sources[name]) for name in operands
+        ]
+        in_place = routine.inputs.index("cache") if "cache" in routine.inputs else None
+        identity = {"plugin_namespace": spec.NAMESPACE, "plugin_version": spec.PLUGIN_VERSION}
+        out, *pool = self.op.node(node.op_type, inputs, 1 + (in_place is not None), spec.NAMESPACE, **identity)
+        if in_place is not None:
+            self.op.output(pool[0], operands[in_place] + IN_PLACE, self.dtype, shape_of(inputs[in_place]))
+        plugin = self.op.graph[-1]
+        plugin.name = node.name
+        types = tuple(_TYPE_NAMES[value.dtype or self.dtype] for value in inputs)
+        widths = op.widths if isinstance(op := op_of(node), AllGather) else ()
+        self._plugins[plugin] = functools.partial(
+            spec.PluginSpec, routine=routine, input_types=types, in_place=in_place, widths=widths
+        )
+        if routine.variants and routine not in self.routines:
+            self.routines.append(routine)
+        return [out]
+
+    def attach_specs(self, kernels: str) -> tuple[str, ...]:
+        """Returns the plugin nodes' names. This comes last, since `kernels` names the cubins of them all."""
+        for node, make_spec in self._plugins.items():
+            content = make_spec(kernels=kernels).encode()
+            node.attributes.add(ir.AttrTensor(spec.FIELD, ir.Tensor(np.frombuffer(content, np.int8))))
+        return tuple(map(name_of, self._plugins))
+
+    def _routine(self, node: ir.Node) -> tuple[Routine, list[str]]:
+        if not isinstance(op_of(node), Collective):
+            return self.kernels.lower(node)
+        shapes_alone = Routine(("x",), {"out": shape_of(node.outputs[0])[1]}, {ROWS: (0, 0)}, variants=())
+        return shapes_alone, self.kernels.operands(node)
+
+
+class PluginFreeLowering(StandardLowering):
+    """Weights are constants, so the engine needs nothing of ours."""
+
+    def __init__(self, source: ir.Graph, key: PlanKey) -> None:
+        super().__init__(source, key, lowering.PAGE_SIZE, {})
+
+    def declare_weight(self, name: str, binding: Binding, dtype: ir.DataType, shape: Sequence[int]) -> ir.Value:
+        def load() -> ir.TensorProtocol:
+            stored = (weight_of(self.source.initializers[source]).load().cpu() for source in binding.sources)
+            tensor = LAYOUTS[binding.layout](self.torch_dtype, *stored).contiguous()
+            return (
+                ir.PackedTensor(tensor.flatten().numpy(), dtype, shape=shape)
+                if dtype == ir.DataType.INT4
+                else TorchTensor(tensor)
+            )
+
+        if binding.layout == "signed_codes":
+            dtype, shape = ir.DataType.INT4, (shape[0], 2 * shape[1])
+        return self.op.initializer(ir.LazyTensor(load, dtype, ir.Shape(shape), name=name))
+
+    def int8_product(self, levels: ir.Value, codes: ir.Value, scales: ir.Value) -> ir.Value:
+        """TensorRT takes only constant scales, so the activations come scaled, and are quantised with a step of 1."""
+        op, one, zero = self.op, self.op.constant(1, lowering.FLOAT), self.op.constant(0, ir.DataType.INT8)
+        x = op("DequantizeLinear", op("QuantizeLinear", levels, one, zero), one, zero)
+        weight = self.weight(name_of(codes), Binding("transposed", (name_of(codes),)))
+        steps = self.weight(name_of(scales), Binding("float32", (name_of(scales),)))
+        return op("MatMul", x, op("DequantizeLinear", weight, steps, axis=1))
+
+    def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
+        """TensorRT's INT4 has no zero points, and (code - zero) = (code - 8) + (8 - zero). The last is per group."""
+        if not isinstance(kind := op_of(node), W4A16Linear):
+            return None
+        x, codes, scales, zeros, *bias = inputs_of(node)
+        op, x, size = self.op, self.value(x), kind.group_size
+        signed = self.weight(name_of(codes), Binding("signed_codes", (name_of(codes),)))
+        steps = self.weight(name_of(scales), Binding("transposed", (name_of(scales),)))
+        offsets = self.weight(name_of(zeros), Binding("signed_offsets", (name_of(scales), name_of(zeros))))
+        product = op("MatMul", x, op("DequantizeLinear", signed, steps, axis=0, block_size=size))
+        group_sums = op("ReduceSum", op("Reshape", self.widen(x), [0, -1, size]), [-1], keepdims=0)
+        return [self.with_bias(self.narrow(op("Add", self.widen(product), op("MatMul", group_sums, offsets))), bias)]
+
+
+class TuringLowering(PluginFreeLowering):
+    """On sm_75, TensorRT-RTX has neither INT4 nor float32 products, so all of them are float16."""
+
+    def attention_product(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.widen(self.op("MatMul", self.narrow(a), self.narrow(b)))
+
+    def int8_product(self, levels: ir.Value, codes: ir.Value, scales: ir.Value) -> ir.Value:
+        """A float16 product of INT8 layers gives infinities. Dividing the activations by 128 is exact, and keeps
+        the sums small."""
+        op, sources = self.op, (name_of(codes), name_of(scales))
+        weight = self.weight(name_of(codes), Binding("w8_dequantised", sources))
+        product = op("Gemm", self.narrow(op("Mul", levels, op.constant(1 / 128, lowering.FLOAT))), weight, transB=1)
+        return op("Mul", self.widen(product), op.constant(128, lowering.FLOAT))
+
+    def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
+        if not isinstance(op_of(node), W4A16Linear):
+            return None
+        x, codes, scales, zeros, *bias = inputs_of(node)
+        weight = self.weight(name_of(codes), Binding("dequantised", (name_of(codes), name_of(scales), name_of(zeros))))
+        return [self.op("Gemm", self.value(x), weight, *map(self.value, bias), transB=1)]

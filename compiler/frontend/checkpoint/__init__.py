@@ -1,0 +1,1 @@
+"""Reads a checkpoint's files: its settings, its tensors and its quantised layouts."""

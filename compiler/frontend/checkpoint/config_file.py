@@ -1,0 +1,42 @@
+"""`config.json`, with what older quantisers wrote elsewhere or left unsaid."""
+
+import contextlib
+import logging
+from typing import Any
+
+from lmkiln.compiler.frontend.checkpoint.files import read_settings
+from lmkiln.compiler.frontend.checkpoint.hub import ModelFolder
+from lmkiln.compiler.frontend.checkpoint.quant_config import parse_quant_config
+from lmkiln.compiler.frontend.checkpoint.tensors import Tensors
+from lmkiln.compiler.frontend.fields import Fields
+from lmkiln.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_KEY = "quantization_config"
+_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+def read_config(folder: ModelFolder) -> dict[str, Any]:
+    values = read_settings(folder.path / "config.json")
+    declared = Fields(values).section(_KEY)
+    for file, method in _OWN_FILES.items():
+        if (own := read_settings(folder.path / file)) and declared.get("quant_method", method) == method:
+            merged = {"quant_method": method} | own | declared
+            if not declared:
+                parse_quant_config(Fields(merged, file))  # so that a refusal names this file
+            return values | {_KEY: merged}
+    sections = [values, *(value for value in values.values() if isinstance(value, dict))]
+    if not any(each.get(_KEY) or each.get("compression_config") for each in sections) and _is_early_awq(folder):
+        log.warning("config.json has no %s. Reading the weights as AWQ in groups of 128, as LMDeploy 0.3 wrote.", _KEY)
+        return values | {_KEY: {"quant_method": "awq", "group_size": 128}}
+    return values
+
+
+def _is_early_awq(folder: ModelFolder) -> bool:
+    """A wrong guess cannot pass, because no other layout or group size gives the same shapes."""
+    if folder.revision is None:
+        with contextlib.suppress(UsageError):  # faults in the weights are reported where weights are wanted
+            suffixes = {name.rpartition(".")[2] for name in Tensors(folder.path).names}
+            return "qweight" in suffixes and "g_idx" not in suffixes
+    return False

@@ -1,0 +1,76 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+
+from lmkiln.artifacts.hub import complete, download_small, hub_failures
+from lmkiln.compiler.frontend.checkpoint.files import INDEX_SUFFIX, is_present, weight_files, weight_names
+from lmkiln.errors import UsageError
+
+_SETTINGS = [
+    "config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "conversation.py",  # InternVL's prompt, which is parsed and never run
+    f"*{INDEX_SUFFIX}",
+]
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    name: str
+    revision: str | None  # the commit, for a model from the hub
+
+    def fetch_weights(self) -> None:
+        """A step of its own, so that an unsupported model is refused before gigabytes arrive."""
+        if self.revision is None or self._holds_weights():
+            return
+        with hub_failures(self.name, self.revision):
+            entries = huggingface_hub.HfApi().list_repo_tree(self.name, revision=self.revision)
+            sizes = {entry.path: getattr(entry, "size", 0) for entry in entries}
+        names = weight_names(self.path, sizes, self.name)
+        complete(self.path, self.name, {name: sizes.get(name, 0) for name in names})
+
+    def settings_files(self) -> list[Path]:
+        """All that a compile reads, but for the weights."""
+        return sorted({path for pattern in _SETTINGS for path in self.path.glob(pattern) if path.is_file()})
+
+    def _holds_weights(self) -> bool:
+        try:
+            return bool(weight_files(self.path))
+        except UsageError:
+            return False
+
+
+def find_model(model: str, revision: str | None = None) -> ModelFolder:
+    """`revision` is a branch, tag or commit on the hub. The model's name may also end in it, after an @."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise UsageError(f"{model} is a folder, and only a model on the hub has a revision.")
+        folder = ModelFolder(path, path.resolve().name, None)
+    elif path.exists():
+        raise UsageError(f"{model} is a file. Name the folder that holds config.json and the weights.")
+    elif path.is_symlink():
+        raise UsageError(f"{model} is a link to {path.readlink()}, which does not exist.")
+    else:
+        name, _, suffix = model.partition("@")
+        snapshot = download_small(name, _SETTINGS, revision or suffix or None)
+        folder = ModelFolder(snapshot, name, snapshot.name)
+    if not is_present(folder.path / "config.json"):
+        raise UsageError(f"{model} has no config.json, so it is not a Hugging Face model.")
+    return folder

@@ -1,0 +1,178 @@
+"""How other tools lay out a quantised linear, and how each layout becomes ours with no weight changed.
+
+K counts inputs and N outputs. The 4-bit layouts put eight values in an int32, the first in its lowest bits.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from lmkiln.artifacts.formats.int4 import MAX_CODE, pack_nibbles, unpack_nibbles
+from lmkiln.compiler.frontend.checkpoint.linears import LazyLinear, int4_linear
+from lmkiln.compiler.frontend.checkpoint.tensors import Lazy, Tensors
+from lmkiln.compiler.ir.ops import W8A8Linear
+from lmkiln.errors import UsageError
+
+_WORDS = (torch.int32,)
+_MIDDLE = 8  # the zero point of a symmetric grid
+_ONES = 0x11111111
+
+
+@dataclass(frozen=True)
+class Int4Importer(ABC):
+    group_size: int | None  # None for one group per output
+    symmetric: bool = False
+    act_order: bool = False
+
+    marker: ClassVar[str]  # a module that has this tensor is stored in this format
+
+    def __str__(self) -> str:
+        groups = f"groups of {self.group_size}" if self.group_size else "per channel"
+        return f"W4A16, {groups}{', act-order' if self.act_order else ''}"
+
+    @abstractmethod
+    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> LazyLinear: ...
+
+    def group_count(self, inputs: int) -> int:
+        return -(-inputs // (self.group_size or inputs))
+
+    def consecutive_groups(self, inputs: int) -> Tensor:
+        return torch.arange(inputs) // (self.group_size or inputs)
+
+    def _stored_groups(self, tensors: Tensors, name: str, inputs: int) -> Tensor:
+        if not self.act_order and name not in tensors.names:
+            return self.consecutive_groups(inputs)
+        groups = tensors.take(name, (inputs,), dtypes=(torch.int32, torch.int64)).load().long()
+        if not torch.equal(groups.sort().values, self.consecutive_groups(inputs)):
+            raise UsageError(
+                f"{name} does not put {self.group_size or inputs} inputs in each group, as config.json says."
+            )
+        return groups
+
+
+@dataclass(frozen=True)
+class AwqImporter(Int4Importer):
+    """`qweight` is [K, N / 8] and `qzeros` [groups, N / 8]; a word holds outputs 0, 2, 4, 6, 1, 3, 5, 7."""
+
+    marker = "qweight"
+
+    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> LazyLinear:
+        def by_output(words: Tensor) -> Tensor:
+            return _nibbles(words).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)[:outputs]
+
+        grid, words = (outputs, self.group_count(inputs)), _words(outputs)
+        packed = tensors.take(f"{module}.qweight", (inputs, words), dtypes=_WORDS)
+        codes = packed.then(lambda x: pack_nibbles(by_output(x)).contiguous(), (outputs, inputs // 2), torch.uint8)
+        # LMDeploy's --w-sym declares a symmetric grid, yet stores and uses zeros.
+        if self.symmetric and f"{module}.qzeros" not in tensors.names:
+            zeros = _middle(grid)
+        else:
+            zeros = tensors.take(f"{module}.qzeros", (grid[1], words), dtypes=_WORDS).then(by_output, grid, torch.uint8)
+        scales = _transposed(tensors.take(f"{module}.scales", grid[::-1]))
+        return int4_linear(module, codes, scales, zeros, self.consecutive_groups(inputs))
+
+
+@dataclass(frozen=True)
+class GptqImporter(Int4Importer):
+    """`qweight` is [K / 8, N], `qzeros` [groups, N / 8], and `g_idx` [K] names each input's group."""
+
+    version: int = 1  # 1 stores each zero less one
+    borrows: bool = False  # GPTQModel subtracts those ones from whole words, so that a zero of 0 borrows from the next
+
+    marker = "qweight"
+
+    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> LazyLinear:
+        grid = (outputs, self.group_count(inputs))
+        packed = tensors.take(f"{module}.qweight", (_words(inputs), outputs), dtypes=_WORDS)
+        codes = packed.then(lambda words: _bytes(words.T), (outputs, inputs // 2), torch.uint8)
+        stored_zeros = tensors.take(f"{module}.qzeros", (grid[1], _words(outputs)), dtypes=_WORDS)
+        self._check_zeros(tensors, module, stored_zeros.load())
+        zeros = stored_zeros.then(lambda words: self._true_zeros(words).T[:outputs], grid, torch.uint8)
+        scales = _transposed(tensors.take(f"{module}.scales", grid[::-1]))
+        return int4_linear(module, codes, scales, zeros, self._stored_groups(tensors, f"{module}.g_idx", inputs))
+
+    def _true_zeros(self, words: Tensor) -> Tensor:
+        if self.version == 2:
+            return _nibbles(words)
+        return _nibbles(words + _ONES) if self.borrows else (_nibbles(words) + 1) & MAX_CODE
+
+    def _check_zeros(self, tensors: Tensors, module: str, words: Tensor) -> None:
+        other_middle, other_name = (_MIDDLE, "gptq_v2") if self.version == 1 else (_MIDDLE - 1, "gptq")
+        if (_nibbles(words) == other_middle).all():
+            raise UsageError(
+                f"The checkpoint is labelled GPTQ v{self.version}, but every zero of {module} is stored as "
+                f'{other_middle}, as the other version does. Set its checkpoint_format to "{other_name}".'
+            )
+        # AutoGPTQ packs a zero of 0 as -1, unmasked, which sets every later bit of the word.
+        if self.version == 1 and not self.borrows and (words >> 24 == -1).any():
+            tensors.warn_once(
+                "Some of the checkpoint's zero points were overwritten when it was packed: GPTQ v1 cannot hold a zero "
+                "of 0. They are read as AutoGPTQ reads them. A symmetric or v2 checkpoint has no such loss."
+            )
+
+
+@dataclass(frozen=True)
+class PackedInt4Importer(Int4Importer):
+    """compressed-tensors: `weight_packed` is [N, K / 8], and `weight_zero_point` [N / 8, groups]."""
+
+    marker = "weight_packed"
+
+    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> LazyLinear:
+        grid = (outputs, self.group_count(inputs))
+        packed = tensors.take(f"{module}.weight_packed", (outputs, _words(inputs)), dtypes=_WORDS)
+        tensors.discard(f"{module}.weight_shape")
+        zero_point = f"{module}.weight_zero_point"
+        if self.symmetric:
+            zeros = _middle(grid)
+            tensors.discard_if_zero(zero_point)
+        else:
+            words = tensors.take(zero_point, (_words(outputs), grid[1]), dtypes=_WORDS)
+            zeros = words.then(lambda words: _nibbles(words.T).T[:outputs], grid, torch.uint8)
+        codes = packed.then(_bytes, (outputs, inputs // 2), torch.uint8)
+        scales = tensors.take(f"{module}.weight_scale", grid)
+        return int4_linear(module, codes, scales, zeros, self._stored_groups(tensors, f"{module}.weight_g_idx", inputs))
+
+
+@dataclass(frozen=True)
+class Int8Importer:
+    """`weight` is int8 [N, K], with a scale per output or one for all."""
+
+    marker: str  # the scale's name
+
+    def __str__(self) -> str:
+        return "W8A8"
+
+    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> LazyLinear:
+        codes = tensors.take(f"{module}.weight", (outputs, inputs), dtypes=(torch.int8,))
+        stored = tensors.take(f"{module}.{self.marker}", (outputs, 1), (outputs,), (1,), ())
+        scales = stored.then(lambda x: x.float().flatten().expand(outputs).contiguous(), (outputs,), torch.float32)
+        tensors.discard_if_zero(f"{module}.weight_zero_point")
+        for static in ("input_scale", "input_zero_point"):
+            tensors.discard(f"{module}.{static}")
+        return LazyLinear(W8A8Linear(), {"codes": codes, "scales": scales})
+
+
+Importer = Int4Importer | Int8Importer
+
+
+def _words(values: int) -> int:
+    return -(-values // 8)
+
+
+def _bytes(words: Tensor) -> Tensor:
+    return words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
+
+
+def _nibbles(words: Tensor) -> Tensor:
+    return unpack_nibbles(_bytes(words))
+
+
+def _transposed(matrix: Lazy) -> Lazy:
+    return matrix.then(torch.t, matrix.shape[::-1], matrix.dtype)
+
+
+def _middle(shape: tuple[int, int]) -> Lazy:
+    return Lazy(shape, torch.uint8, lambda: torch.full(shape, _MIDDLE, dtype=torch.uint8))

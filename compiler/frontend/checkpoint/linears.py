@@ -1,0 +1,64 @@
+"""A checkpoint's linear layer, in the IR's canonical layouts but not yet read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lmkiln.artifacts.formats.int4 import GROUP_SIZES, pack_nibbles, unpack_nibbles
+from lmkiln.compiler.frontend.checkpoint.tensors import Lazy
+from lmkiln.compiler.ir.ops import Op, W4A16Linear
+from lmkiln.errors import UsageError
+
+
+@dataclass(frozen=True)
+class LazyLinear:
+    op: Op
+    operands: Mapping[str, Lazy]  # the op's inputs after the first. Each has a row per output.
+    order: Tensor | None = None  # column i of the weight multiplies input order[i]
+
+    def with_bias(self, bias: Lazy) -> "LazyLinear":
+        return replace(self, operands={**self.operands, "bias": bias})
+
+    def with_outputs(self, outputs: Tensor) -> "LazyLinear":
+        return replace(self, operands={name: operand.rows(outputs) for name, operand in self.operands.items()})
+
+    def stacks_with(self, other: "LazyLinear") -> bool:
+        if self.order is None or other.order is None:
+            return self.op == other.op and self.order is other.order
+        return self.op == other.op and torch.equal(self.order, other.order)
+
+
+def stacked(parts: Sequence[LazyLinear]) -> Sequence[LazyLinear]:
+    """One linear for parts that read the same input, unless they are quantised in different ways."""
+    first = parts[0]
+    if not all(map(first.stacks_with, parts)):
+        return parts
+    return [replace(first, operands={name: Lazy.stack([p.operands[name] for p in parts]) for name in first.operands})]
+
+
+def int4_linear(module: str, codes: Lazy, scales: Lazy, zeros: Lazy, groups: Tensor) -> LazyLinear:
+    """From an `Int4Weight` whose input k lies in any group, `groups[k]`.
+
+    Inputs are sorted by group, and groups are cut to a size that the kernels take by repeating their scales and
+    zeros. Neither step changes a weight.
+    """
+    ascending, order = groups.sort(stable=True)
+    size = next((size for size in GROUP_SIZES if _in_runs(ascending, size)), None)
+    if size is None:
+        sizes = " and ".join(map(str, groups.bincount().unique().tolist()))
+        raise UsageError(f"{module} has groups of {sizes} inputs, and lmkiln needs multiples of {min(GROUP_SIZES)}.")
+    runs = ascending[::size].clone()
+    scales, zeros = (
+        part.then(lambda tensor: tensor[:, runs], (part.shape[0], len(runs)), part.dtype) for part in (scales, zeros)
+    )
+    operands = {"codes": codes, "scales": scales, "zeros": zeros}
+    if torch.equal(ascending, groups):
+        return LazyLinear(W4A16Linear(size), operands)
+    operands["codes"] = codes.then(lambda x: pack_nibbles(unpack_nibbles(x)[:, order]), codes.shape, codes.dtype)
+    return LazyLinear(W4A16Linear(size), operands, order)
+
+
+def _in_runs(values: Tensor, length: int) -> bool:
+    return len(values) % length == 0 and torch.equal(values[::length], values[length - 1 :: length])

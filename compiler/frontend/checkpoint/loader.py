@@ -1,0 +1,140 @@
+"""Where a model's weights come from: a checkpoint's files, or a seeded generator."""
+
+import math
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lmkiln.compiler.frontend.checkpoint.importers import Importer, Int4Importer
+from lmkiln.compiler.frontend.checkpoint.linears import LazyLinear, int4_linear
+from lmkiln.compiler.frontend.checkpoint.quant_config import QuantConfig
+from lmkiln.compiler.frontend.checkpoint.tensors import Lazy, Tensors
+from lmkiln.compiler.ir.ops import Linear, W8A8Linear
+from lmkiln.errors import UsageError
+
+
+class Checkpoint(Protocol):
+    def take(self, name: str, shape: tuple[int, ...]) -> Lazy:
+        """Claims a float tensor without reading it."""
+
+    def linear(self, module: str, outputs: int, inputs: int) -> LazyLinear:
+        """Claims a linear's weight, float or quantised, but not its bias."""
+
+    def is_quantised(self, module: str) -> bool: ...
+
+    def holds_other_than(self, name: str, original: str) -> bool:
+        """Whether `name` is stored and differs from `original`. A mere copy counts as claimed."""
+
+    def require_all_taken(self) -> None: ...
+
+
+class StoredCheckpoint:
+    """The tensors show which linears are quantised, because tools leave some in float without listing them."""
+
+    def __init__(self, folder: Path, quant_config: QuantConfig | None, rename: Callable[[str], str] = str) -> None:
+        """`rename` changes each stored name, for a checkpoint that holds the decoder under a prefix."""
+        self.tensors = Tensors(folder, rename)
+        self._quant_config = quant_config
+        markers = tuple(f".{importer.marker}" for importer in quant_config.importers) if quant_config else ()
+        if quant_config and not any(name.endswith(markers) for name in self.tensors.names):
+            raise UsageError(f"The checkpoint is said to be quantised with {quant_config}, but holds no such weights.")
+        if not quant_config and any(name.endswith((".qweight", ".weight_packed")) for name in self.tensors.names):
+            raise UsageError("The checkpoint holds quantised weights, but config.json has no quantization_config.")
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Lazy:
+        return self.tensors.take(name, shape)
+
+    def linear(self, module: str, outputs: int, inputs: int) -> LazyLinear:
+        if (importer := self._importer_of(module)) is None:
+            return _float_linear(self, module, outputs, inputs)
+        self.tensors.discard_if_zero(f"{module}.bias")  # older AutoGPTQ gives every linear one
+        return importer.read(self.tensors, module, outputs, inputs)
+
+    def is_quantised(self, module: str) -> bool:
+        return self._importer_of(module) is not None
+
+    def holds_other_than(self, name: str, original: str) -> bool:
+        self.tensors.discard(name)
+        return name in self.tensors.names and not torch.equal(self.tensors.peek(name), self.tensors.peek(original))
+
+    def require_all_taken(self) -> None:
+        self.tensors.require_all_taken()
+
+    def _importer_of(self, module: str) -> Importer | None:
+        candidates = (
+            [self._quant_config.importer_of(module), *self._quant_config.importers] if self._quant_config else []
+        )
+        return next((each for each in candidates if each and f"{module}.{each.marker}" in self.tensors.names), None)
+
+
+class RandomCheckpoint:
+    """Weights for any config, scaled so that activations stay near one."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, quant_config: QuantConfig | None = None) -> None:
+        self._dtype = dtype
+        self._device = device
+        self._quant_config = quant_config
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Lazy:
+        mean, deviation = (0.0, math.prod(shape[1:]) ** -0.5) if shape[1:] else (float(name.endswith("weight")), 0.1)
+        return self._draw(
+            name, shape, self._dtype, lambda x, generator: x.normal_(mean, deviation, generator=generator)
+        )
+
+    def linear(self, module: str, outputs: int, inputs: int) -> LazyLinear:
+        importer = self._quant_config.importer_of(module) if self._quant_config else None
+        if importer is None:
+            return _float_linear(self, module, outputs, inputs)
+        if isinstance(importer, Int4Importer):
+            return self._int4(module, outputs, inputs, importer)
+        codes = self._integers(f"{module}.codes", (outputs, inputs), torch.int8, -127, 128)
+        scales = self._scales(module, (outputs,), torch.float32, levels=255, inputs=inputs)
+        return LazyLinear(W8A8Linear(), {"codes": codes, "scales": scales})
+
+    def is_quantised(self, module: str) -> bool:
+        return self._quant_config is not None and self._quant_config.importer_of(module) is not None
+
+    def holds_other_than(self, name: str, original: str) -> bool:
+        return False
+
+    def require_all_taken(self) -> None:
+        """It holds only what is taken."""
+
+    def _int4(self, module: str, outputs: int, inputs: int, importer: Int4Importer) -> LazyLinear:
+        groups, grid = importer.consecutive_groups(inputs), (outputs, importer.group_count(inputs))
+        if importer.act_order:  # the order comes from a linear's input, so siblings share it
+            groups = groups[torch.randperm(inputs, generator=_generator(module.rpartition(".")[0], groups.device))]
+        codes = self._integers(f"{module}.codes", (outputs, inputs // 2), torch.uint8, 0, 256)
+        zeros = self._integers(f"{module}.zeros", grid, torch.uint8, 7, 9)  # around the codes' mean
+        return int4_linear(module, codes, self._scales(module, grid, torch.float16, 16, inputs), zeros, groups)
+
+    def _scales(self, module: str, shape: tuple[int, ...], dtype: torch.dtype, levels: int, inputs: int) -> Lazy:
+        mean = (12 / inputs) ** 0.5 / levels  # even codes deviate by levels / sqrt(12)
+        return self._draw(
+            f"{module}.scales", shape, dtype, lambda x, generator: x.uniform_(0.8, 1.2, generator=generator) * mean
+        )
+
+    def _integers(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, low: int, high: int) -> Lazy:
+        def load() -> Tensor:
+            generator = _generator(name, self._device)
+            return torch.randint(low, high, shape, generator=generator, dtype=dtype, device=self._device)
+
+        return Lazy(shape, dtype, load)
+
+    def _draw(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, fill: Callable[[Tensor, torch.Generator], Tensor]
+    ) -> Lazy:
+        device = self._device
+        return Lazy(shape, dtype, lambda: fill(torch.empty(shape, device=device), _generator(name, device)).to(dtype))
+
+
+def _generator(name: str, device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+
+
+def _float_linear(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> LazyLinear:
+    return LazyLinear(Linear(), {"weight": checkpoint.take(f"{module}.weight", (outputs, inputs))})

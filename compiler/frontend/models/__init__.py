@@ -1,0 +1,1 @@
+"""Model families: from `config.json` to layer specs, and from those to the IR."""

@@ -1,0 +1,58 @@
+"""Calibration samples with images."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lmkiln.compiler.ir.vision import MultimodalSample
+from lmkiln.compiler.towers import evaluate_tower
+from lmkiln.errors import UsageError
+from lmkiln.runtime.multimodal.images import ImageReader, is_image, source_of
+from lmkiln.runtime.multimodal.prompts import ImagePrompter, images_of
+from lmkiln.runtime.text.chat_template import Messages
+from lmkiln.source import SourceModel
+
+
+class MultimodalSampler:
+    """Makes a calibration sample of a conversation with images."""
+
+    def __init__(self, source: SourceModel, folder: Path, length: int, device: torch.device) -> None:
+        """Images that are files are sought from `folder`."""
+        assert source.vision is not None
+        self._source, self._config, self._tower = source, source.vision.config, source.tower(False, device)
+        self._folder, self._length, self._device = folder, length, device
+
+    def __call__(self, messages: Messages) -> MultimodalSample:
+        """Its images get as many tiles as fit in a sample's length, and at least one each."""
+        config, tokenizer, context = self._config, self._source.require_tokenizer(), self._source.config.context
+        room = self._length // config.tokens_per_tile // sum(len(images_of(message)) for message in messages)
+        cap = min(max(room - config.tiling.thumbnail, 1), config.tiling.max_tiles)
+        prompter = ImagePrompter(config, tokenizer.token_to_id, ImageReader(config.tiling, max_tiles=cap))
+        ids, images = prompter.encode(
+            [self._with_files(message) for message in messages],
+            lambda marked: tokenizer.encode_chat(marked, open_reply=False),
+            context,
+        )
+        if len(ids) > context:
+            raise UsageError(f"A conversation with images has {len(ids)} tokens, but the context holds {context}.")
+        features = []
+        for image in images:
+            pixels = torch.from_numpy(np.stack([tile.pixels for tile in image.tiles]))
+            features.append((image.start, evaluate_tower(self._tower, pixels, self._device)))
+        return MultimodalSample(ids, features, hashlib.sha256(b"".join(image.digest for image in images)).hexdigest())
+
+    def _with_files(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Whoever compiles owns the files, so here, unlike in a request, text may name one."""
+
+        def resolved(part: Any) -> Any:
+            source, settings = source_of(part) if is_image(part) else (None, {})
+            if not isinstance(source, str) or source.lower().startswith(("data:", "http:", "https:")):
+                return part
+            return {"type": "image_url", "image_url": {**settings, "url": self._folder / source}}
+
+        content = message.get("content")
+        return {**message, "content": list(map(resolved, content))} if isinstance(content, list) else message

@@ -1,0 +1,49 @@
+"""The command line."""
+
+import faulthandler
+import io
+import sys
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import lmkiln
+from lmkiln.cli import bench, compile, doctor, inspect, lmdeploy, run, serve, terminal, verify
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
+)
+for command in (compile.compile, run.run, serve.serve, verify.verify, bench.bench, inspect.inspect, doctor.doctor):
+    app.command(cls=lmdeploy.ServeCommand if command is serve.serve else None)(command)
+
+
+def main() -> None:
+    terminal.show_logs()
+    faulthandler.enable()  # a crash in a native library says where it happened
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        app(prog_name="lmkiln")
+    except lmkiln.Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"lmkiln {lmkiln.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile a Hugging Face language model once, and run it, checked, on many machines."""

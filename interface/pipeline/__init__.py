@@ -1,0 +1,1 @@
+"""The compile pipeline. `stages.py` lists its stages in order."""

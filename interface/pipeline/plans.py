@@ -1,0 +1,123 @@
+"""The stages that give an artifact's weights their plans. They need no checkpoint."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+import onnx_ir as ir
+import torch
+
+from lmkiln.artifacts.plans import PlanKey
+from lmkiln.artifacts.probes import PROBES_FILE, Deviation, encode_probes
+from lmkiln.compiler.backends.targets import backend_for, check_tunable, plan_keys, with_fastest_products
+from lmkiln.compiler.ir.evaluator import Float16Overflow, Progress
+from lmkiln.compiler.probes import PROBE_LENGTHS, make_probes
+from lmkiln.options import CompileOptions
+from lmkiln.passes.quantise.kv_cache import quantise_cache
+from lmkiln.passes.quantise.metrics import measure_quality
+from lmkiln.pipeline import lowering, overflow, resources
+from lmkiln.pipeline.context import BuildContext, BuildState
+from lmkiln.pipeline.digests import plan_digest
+from lmkiln.pipeline.vision import TowerCompile
+
+log = logging.getLogger(__name__)
+
+_KV_TEST_LENGTHS = (256, 256)  # few, because even a float compile runs them once for each precision
+
+
+def keys_for(options: CompileOptions, checkpoint_dtype: str) -> list[PlanKey]:
+    targets, degrees = options.target or ["auto"], options.tp or [1]
+    keys = plan_keys(
+        targets, options.arch, degrees, options.kv_bits, options.dtype, checkpoint_dtype, options.no_plugins
+    )
+    if options.tune:
+        check_tunable(keys)
+    return keys
+
+
+class PlanBuilder:
+    """Whatever can be refused is refused on construction. `outline` has the shapes that the draft's graph will."""
+
+    def __init__(
+        self,
+        state: BuildState,
+        outline: ir.Graph,
+        keys: Sequence[PlanKey],
+        options: CompileOptions,
+        build: BuildContext,
+    ) -> None:
+        self.state, self.keys, self._options, self._build = state, list(keys), options, build
+        self._tower: TowerCompile | None = None
+        self._tolerances: dict[PlanKey, Deviation] = {}
+        self._weight_bytes = resources.stored_bytes(outline.initializers.values())
+        self._embedding = sum(backend_for(key).embeds_weights for key in keys)
+        lowering.check_plans(outline, keys)
+
+        manifest, low = state.manifest, sorted({key.kv_bits for key in keys} - {16}, reverse=True)
+        self.unmeasured = (
+            [] if manifest.source.random_weights else [b for b in low if str(b) not in manifest.kv_quality]
+        )
+        tokens = sum(map(len, state.sequences(_KV_TEST_LENGTHS if self.unmeasured else PROBE_LENGTHS)))
+        work = resources.evaluation_bytes(outline, 1 + len(self.unmeasured), tokens)
+        resources.require_memory(
+            work, build.device, "This compile", "plan only --kv-bits 16" if self.unmeasured else ""
+        )
+        if self._embedding:
+            resources.require_memory(self._weight_bytes // 2, torch.device("cpu"), "An engine with the weights inside")
+
+    def disk_bytes(self) -> int:
+        """An engine without plugins holds the weights, at half their size if they were float32. Others are small."""
+        return self._embedding * self._weight_bytes // 2
+
+    def measure_caches(self, progress: Progress) -> None:
+        graph, sequences = self.state.graph, self.state.sequences(_KV_TEST_LENGTHS)
+        changed = [quantise_cache(graph, bits) for bits in self.unmeasured]
+        qualities = measure_quality(graph, changed, sequences, self._build.device, progress)
+        measured = dict(zip(map(str, self.unmeasured), qualities, strict=True))
+        self.state.update_manifest(kv_quality=self.state.manifest.kv_quality | measured)
+        for warning in filter(None, map(self.state.manifest.kv_warning, self.unmeasured)):
+            log.warning("%s", warning)
+
+    def record_probes(self, progress: Progress) -> None:
+        if self._options.dtype == "auto":
+            self.keys = [with_fastest_products(key, self.state.graph) for key in self.keys]
+        try:
+            overflow.check_peaks(self.state.manifest.linears, self.keys)
+            self._record_probes(progress)
+        except Float16Overflow as found:
+            self.keys = overflow.widened(self.keys, found, self._options.dtype)
+            self._record_probes(progress)
+
+    def build_plans(self, progress: Progress) -> None:
+        state, build = self.state, self._build
+        for done, key in enumerate(self.keys):
+            entry = lowering.build_plan(
+                state.graph,
+                key,
+                self._tolerances[key],
+                state.manifest.dimensions.context,
+                build.writer,
+                build.scratch,
+                lambda share: progress((done + share) / len(self.keys)),  # noqa: B023 - called within the loop
+                self._options.tune,
+            )
+            state.update_manifest(
+                plans=(*state.manifest.plans, dataclasses.replace(entry, inputs=plan_digest(key, self._options)))
+            )
+
+    def build_tower(self, progress: Progress) -> None:
+        assert self._tower is not None
+        self._tower.build_plans(self.keys, self.state.manifest.dimensions.context, self._build.scratch, progress)
+
+    def _record_probes(self, progress: Progress) -> None:
+        """Probes that are already there stay, since the plans that stay have been checked against them."""
+        graph, earlier = self.state.graph, self.state.probes
+        sequences = [probe.token_ids for probe in next(iter(earlier.values()), [])] or self.state.sequences(
+            PROBE_LENGTHS
+        )
+        if self.state.tower is not None:
+            self._tower = TowerCompile(self.state.tower, self._build.writer, self._build.device)
+            self._tower.record_probes(graph, self.keys, sequences[0])
+        by_kv_bits = {key.kv_bits: quantise_cache(graph, key.kv_bits) for key in self.keys}
+        probes, self._tolerances = make_probes(by_kv_bits, sequences, self.keys, self._build.device, progress)
+        self._build.writer.add(PROBES_FILE, encode_probes(probes | earlier))

@@ -1,0 +1,131 @@
+"""The quantising stage of a compile: what the options and the checkpoint call for, and carrying it out."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from lmkiln.artifacts.manifest import LinearReport
+from lmkiln.calibration_data import corpus
+from lmkiln.compiler.ir.evaluator import Progress
+from lmkiln.compiler.ir.graph import check, inputs_of, op_of, shape_of
+from lmkiln.compiler.ir.ops import W4A16Linear, W8A8Linear
+from lmkiln.compiler.ir.weights import Spill
+from lmkiln.options import CALIBRATION_SAMPLES, CALIBRATION_SEQLEN, CompileOptions
+from lmkiln.passes.quantise.awq import Awq, choose_group_size
+from lmkiln.passes.quantise.base import Quantiser
+from lmkiln.passes.quantise.calibration import calibrate, quantised
+from lmkiln.passes.quantise.distributed import CalibrationGroup
+from lmkiln.passes.quantise.journal import Journal
+from lmkiln.passes.quantise.rounding import outline, round_to_nearest
+from lmkiln.passes.quantise.smoothquant import SmoothQuant
+from lmkiln.source import SourceModel, within_vocabulary
+
+log = logging.getLogger(__name__)
+
+
+class Quantisation:
+    def __init__(
+        self,
+        source: SourceModel,
+        graph: ir.Graph,
+        options: CompileOptions,
+        ranks: CalibrationGroup,
+        samples: Sequence[Sequence[int]],
+    ) -> None:
+        self.graph, self._options, self._ranks = graph, options, ranks
+        self._imported = source.config.quantisation
+        self.quantiser = _choose_quantiser(graph, options, float_layers=not self._imported)
+        if self._imported and options.quant != "none":
+            effect = "applies to the head alone" if self.quantiser else "has no effect"
+            log.warning("The checkpoint is kept as it is, %s: --quant %s %s.", self._imported, options.quant, effect)
+        self.samples = samples if self.quantiser else []
+
+    def outline(self) -> ir.Graph:
+        """The shapes of the result."""
+        return outline(self.graph, self.quantiser) if self.quantiser else self.graph
+
+    def calibrate(self, journal: Journal, progress: Progress = lambda share: None) -> None:
+        """Every rank's part."""
+        if self.quantiser and self.samples:
+            calibrate(self.graph, self.quantiser, self.samples, journal, self._ranks, progress)
+
+    def run(self, journal: Journal, spill: Spill, progress: Progress) -> tuple[ir.Graph, list[LinearReport]]:
+        assert self.quantiser is not None
+        if self.samples:
+            self.calibrate(journal, progress)
+            graph, reports = quantised(self.graph, self.quantiser, journal)
+        else:
+            graph, reports = round_to_nearest(self.graph, self.quantiser, spill, self._ranks.device, progress), []
+        check(graph, "quantisation")
+        return graph, reports
+
+    def settings(self) -> dict[str, Any]:
+        options, quantiser = self._options, self.quantiser
+        calibration = {
+            "text": options.calib.name if options.calib else "built-in text",
+            "samples": len(self.samples),
+            "tokens": sum(map(len, self.samples)),
+        }
+        return {
+            "imported": self._imported and str(self._imported),
+            "imported_method": self._imported and self._imported.method,
+            "quant": options.quant if quantiser else "none",
+            "group_size": quantiser.group_size if isinstance(quantiser, Awq) else None,
+            "compensation": bool(self.samples) and not options.no_compensation,
+            "quant_head": quantiser is not None and quantiser.head,
+            "calibration": calibration if self.samples else None,
+        }
+
+
+def count_parameters(graph: ir.Graph) -> int:
+    """As the float model has them: codes count, and their scales, zeros and orders do not."""
+    sizes = {value: math.prod(shape_of(value)) for value in graph.initializers.values()}
+    for node in graph:
+        if isinstance(op_of(node), W4A16Linear):
+            _, codes, scales, zeros, *_ = inputs_of(node)
+            sizes |= {codes: 2 * math.prod(shape_of(codes)), scales: 0, zeros: 0}
+        elif isinstance(op_of(node), W8A8Linear):
+            sizes[inputs_of(node)[2]] = 0
+    return sum(size for value, size in sizes.items() if value.dtype != ir.DataType.INT32)
+
+
+def _choose_quantiser(graph: ir.Graph, options: CompileOptions, float_layers: bool) -> Quantiser | None:
+    reach = {"compensate": not options.no_compensation, "layers": float_layers, "head": options.quant_head}
+    eight_bit = SmoothQuant(**reach)
+    widths = [shape_of(inputs_of(node)[0])[1] for node in graph if eight_bit.covers(node)]
+    if options.quant == "none" or not widths:
+        return None
+    return Awq(choose_group_size(widths, options.group_size), **reach) if options.quant == "awq" else eight_bit
+
+
+def journal_for(output: Path, identity: str = "") -> Journal:
+    """With no identity it holds no blocks, and can only be removed."""
+    return Journal(_journal_folder(output), identity)
+
+
+def journalled_bytes(output: Path) -> int:
+    return sum(path.stat().st_size for path in _journal_folder(output).glob("*"))
+
+
+def _journal_folder(output: Path) -> Path:
+    output = output.resolve()
+    return output.parent / f".{output.name}.lmkiln-calibration"
+
+
+def calibration_samples(source: SourceModel, options: CompileOptions, device: torch.device) -> list[list[int]]:
+    if options.quant == "none" or options.random_weights or (source.config.quantisation and not options.quant_head):
+        return []
+    length = min(options.calib_seqlen or CALIBRATION_SEQLEN, source.config.context)
+    count = options.calib_samples or CALIBRATION_SAMPLES
+    sample_images = None
+    if source.vision and options.calib:
+        from lmkiln.calibration_data.multimodal import MultimodalSampler  # text models do without Pillow
+
+        sample_images = MultimodalSampler(source, options.calib.parent, length, device)
+    samples = corpus.calibration_samples(source.require_tokenizer(), options.calib, count, length, sample_images)
+    return within_vocabulary(samples, source.config.vocabulary)

@@ -1,0 +1,67 @@
+"""The least memory and disk that a compile can do with, from shapes alone, so that it is refused before it starts."""
+
+import math
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+
+from lmkiln.compiler.ir.evaluator import split_into_blocks
+from lmkiln.compiler.ir.graph import inputs_of, shape_of, weight_of
+from lmkiln.errors import UsageError
+from lmkiln.passes.quantise.base import Quantiser
+from lmkiln.plugins.host_memory import free_memory
+
+_FLOAT = 4  # bytes; the evaluator works in float32
+_LIVE_TOKENS = 1536  # two of its batches, since one is still held while the next is computed
+_HESSIAN_COPIES = 3  # the matrix, and its folded and rescaled forms
+_WEIGHT_COPIES = 4  # the weight, rescaled, rounded, and their difference
+
+
+def stored_bytes(weights: Iterable[ir.Value]) -> int:
+    return sum(weight_of(value).nbytes for value in weights)
+
+
+def evaluation_bytes(graph: ir.Graph, side_by_side: int, tokens: int) -> int:
+    """The evaluator widens one block's weights at a time. Compared graphs hold their heads and logits at once."""
+
+    def widened(block: list[ir.Node]) -> int:
+        weights = {value for node in block for value in inputs_of(node) if value.is_initializer()}
+        return sum(_FLOAT * math.prod(shape_of(value)) for value in weights if value.dtype != ir.DataType.FLOAT)
+
+    *body, head = map(widened, split_into_blocks(graph))
+    logits = _FLOAT * min(tokens, _LIVE_TOKENS) * math.prod(shape_of(graph.outputs[0])[1:])
+    return max(*body, side_by_side * (head + logits))
+
+
+def calibration_bytes(graph: ir.Graph, quantiser: Quantiser, tokens: int) -> int:
+    """Every token's activations, and the work on the largest linear."""
+    shapes = [shape_of(inputs_of(node)[1]) for node in graph if quantiser.covers(node)]
+    work = max(_HESSIAN_COPIES * math.prod(shape[1:]) ** 2 + _WEIGHT_COPIES * math.prod(shape) for shape in shapes)
+    return _FLOAT * (tokens * math.prod(shape_of(graph[0].outputs[0])[1:]) + work)
+
+
+def require_memory(needed: int, device: torch.device, task: str, remedy: str = "") -> None:
+    on_gpu = device.type == "cuda"
+    free = free_memory()
+    if on_gpu:  # what torch has cached is free to it
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    if needed > free:
+        raise UsageError(
+            f"{task} needs at least {_size(needed)} of {'GPU ' if on_gpu else ''}memory, and {_size(free)} is free. "
+            f"Free some{remedy and f', {remedy},'} or use a larger machine."
+        )
+
+
+def require_disk(needed: int, output: Path) -> None:
+    if needed > (free := shutil.disk_usage(output.resolve().parent).free):
+        raise UsageError(
+            f"This compile needs at least {_size(needed)} of disk beside {output}, and {_size(free)} is free. "
+            "Make room, or name an output on another disk."
+        )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

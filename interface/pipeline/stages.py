@@ -1,0 +1,124 @@
+"""The stages of a compile, in order."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from lmkiln.artifacts.atomic import staged
+from lmkiln.artifacts.hub import find_artifact
+from lmkiln.artifacts.manifest import PlanEntry
+from lmkiln.artifacts.plans import PlanKey
+from lmkiln.artifacts.reader import Artifact
+from lmkiln.artifacts.writer import ArtifactWriter
+from lmkiln.errors import UsageError
+from lmkiln.options import WEIGHT_SETTINGS, CompileOptions
+from lmkiln.passes.quantise.distributed import CalibrationGroup, init_distributed
+from lmkiln.pipeline import incremental, resources
+from lmkiln.pipeline.context import BuildContext, Stage
+from lmkiln.pipeline.plans import PlanBuilder, keys_for
+from lmkiln.pipeline.quantise import journal_for
+from lmkiln.pipeline.weights import WeightBuilder, WeightSpec
+
+log = logging.getLogger(__name__)
+
+Report = Callable[[str, float], None]  # takes what is being done, and the share of the whole compile that is done
+
+
+def compile_model(model: str, output: Path, options: CompileOptions, report: Report = lambda *_: None) -> bool:
+    """Says whether this process is the one that writes. Under torchrun, all but rank 0 only help to calibrate."""
+    try:
+        with init_distributed(f"{model} {output}") as ranks:
+            journal = journal_for(output)
+            if ranks.writes:
+                with staged(output, on_success=journal.remove) as (folder, scratch):
+                    build = BuildContext(output, ArtifactWriter(folder), scratch, ranks.device)
+                    _Compile(options, ranks, build, report).run(model)
+            elif ranks.all_reduce_int(0):  # rank 0 says whether there is a calibration to share
+                WeightSpec(model, options, ranks).quantisation().calibrate(journal)
+            return ranks.writes
+    except OSError as error:
+        raise UsageError(f"Cannot compile to {output}: {error}.") from None
+    except torch.OutOfMemoryError:
+        raise UsageError(
+            "The GPU has too little free memory for this compile. Calibrate on fewer tokens, share them among cards "
+            "with torchrun, or set CUDA_VISIBLE_DEVICES= and name an --arch, to work on the CPU."
+        ) from None
+
+
+class _Compile:
+    def __init__(self, options: CompileOptions, ranks: CalibrationGroup, build: BuildContext, report: Report) -> None:
+        self.options, self.ranks, self.build, self.report = options, ranks, build, report
+
+    def run(self, model: str) -> None:
+        """Does no more than the output lacks."""
+        options, output = self.options, self.build.output
+        if folder := find_artifact(model, options.revision):
+            self.ranks.all_reduce_int(0)
+            options.refuse(WEIGHT_SETTINGS, f"{model} is already compiled, and can only be given more plans")
+            self._add_plans(Artifact(folder))
+            return
+
+        spec = WeightSpec(model, options, self.ranks)
+        keys = keys_for(options, spec.source.config.dtype)
+        if options.force or (earlier := incremental.with_the_same_weights(output, spec)) is None:
+            self._from_checkpoint(spec, keys)
+            return
+        self.ranks.all_reduce_int(0)
+        if incremental.stale_keys(earlier, keys, options) or incremental.kept_plans(earlier, keys):
+            log.info("The weights of %s are up to date, so only its plans are built.", output)
+            self._from_artifact(earlier, [], keys)
+        else:
+            log.info("%s is up to date. --force builds it again.", output)
+
+    def _add_plans(self, artifact: Artifact) -> None:
+        keys = keys_for(self.options, incremental.checkpoint_dtype(artifact))
+        keys = keys if self.options.force else incremental.stale_keys(artifact, keys, self.options)
+        keys = incremental.with_tower_sharers(artifact, keys)
+        artifact.check_files()
+        if keys or artifact.folder.resolve() != self.build.output.resolve():
+            self._from_artifact(artifact, incremental.kept_plans(artifact, keys), keys)
+        else:
+            log.info("%s has those plans already. --force builds them again.", artifact.folder)
+
+    def _from_checkpoint(self, spec: WeightSpec, keys: Sequence[PlanKey]) -> None:
+        weights = WeightBuilder(spec, self.build)
+        plans = PlanBuilder(weights.state, weights.outline, keys, self.options, self.build)
+        resources.require_disk(weights.disk_bytes() + plans.disk_bytes(), self.build.output)
+        tokens = weights.tokens
+        self.ranks.all_reduce_int(tokens)
+        quantising_cost = 2 * tokens + 5_000 if tokens else 300
+        self._finish(
+            plans,
+            Stage("Reading the model", weights.read, 50),
+            Stage("Checking the model", weights.check, 0 if self.options.random_weights else 600),
+            Stage("Quantising", weights.quantise, quantising_cost if weights.quantisation.quantiser else 0),
+            Stage("Measuring quality", weights.measure, 5_000 if tokens else 0),
+            Stage("Writing weights", weights.write, 100),
+        )
+
+    def _from_artifact(self, artifact: Artifact, kept: Sequence[PlanEntry], keys: Sequence[PlanKey]) -> None:
+        weights = incremental.ReusedWeights(artifact, kept, self.build)
+        plans = PlanBuilder(weights.state, weights.state.graph, keys, self.options, self.build)
+        resources.require_disk(weights.disk_bytes() + plans.disk_bytes(), self.build.output)
+        self._finish(plans, Stage("Taking the weights", weights.carry_over, 50))
+
+    def _finish(self, plans: PlanBuilder, *weight_stages: Stage) -> None:
+        state, writer = plans.state, self.build.writer
+        plan_cost = sum(6e11 if key.arch else 1e10 for key in plans.keys) / state.manifest.dimensions.parameters
+        stages = [
+            *weight_stages,
+            Stage("Measuring the cache", plans.measure_caches, 800 * len(plans.unmeasured)),
+            Stage("Recording probes", plans.record_probes, 600 if plans.keys else 0),
+            Stage("Building plans", plans.build_plans, plan_cost),
+            Stage("Building the tower", plans.build_tower, 0 if state.tower is None else plan_cost),
+        ]
+        done, total = 0.0, sum(stage.cost for stage in stages)
+        for label, run, cost in stages:
+            if cost:
+                self.report(label, done / total)
+                run(lambda share: self.report(label, (done + cost * share) / total))  # noqa: B023 - called at once
+                done += cost
+        state.update_manifest(files=dict(sorted(writer.files.items())))
+        writer.finish(state.manifest)

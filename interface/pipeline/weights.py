@@ -1,0 +1,137 @@
+"""The stages that take a checkpoint to an artifact's weights."""
+
+import functools
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from lmkiln.artifacts import serde
+from lmkiln.artifacts.images import VISION_FILE
+from lmkiln.artifacts.manifest import Dimensions, Manifest, Source
+from lmkiln.artifacts.text import TEXT_FILE, TOKENIZER_FILE
+from lmkiln.artifacts.vision import TOWER_GRAPH_FILE
+from lmkiln.artifacts.writer import GRAPH_FILE
+from lmkiln.calibration_data import corpus
+from lmkiln.compiler.ir import graph as graphs
+from lmkiln.compiler.ir.evaluator import Progress
+from lmkiln.compiler.ir.stored import as_stored, pending_weights
+from lmkiln.compiler.ir.weights import Spill
+from lmkiln.compiler.probes import PROBE_LENGTHS
+from lmkiln.errors import UsageError
+from lmkiln.options import CompileOptions
+from lmkiln.passes.quantise.distributed import CalibrationGroup
+from lmkiln.passes.quantise.metrics import measure_quality
+from lmkiln.pipeline import digests, resources
+from lmkiln.pipeline.context import BuildContext, BuildState
+from lmkiln.pipeline.quantise import Quantisation, calibration_samples, count_parameters, journal_for, journalled_bytes
+from lmkiln.source import SourceModel, within_vocabulary
+from lmkiln.verify import hf_reference
+
+
+class WeightSpec:
+    """All that the weights depend on. It fetches none of them."""
+
+    def __init__(self, model: str, options: CompileOptions, ranks: CalibrationGroup) -> None:
+        self.source, self.options, self.ranks = SourceModel.open(model, options.revision), options, ranks
+        self.context = options.session_len or self.source.config.context
+        if not 1 < self.context <= self.source.config.context:
+            raise UsageError(f"--session-len must be from 2 to the model's context, {self.source.config.context}.")
+
+    @functools.cached_property
+    def samples(self) -> Sequence[Sequence[int]]:
+        return calibration_samples(self.source, self.options, self.ranks.device)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digests.weights_digest(self.source.folder, self.options, self.samples)
+
+    def quantisation(self) -> Quantisation:
+        samples, graph = self.samples, self.source.graph(self.options.random_weights, self.ranks.device)
+        graphs.check(graph, "the frontend")
+        return Quantisation(self.source, graph, self.options, self.ranks, samples)
+
+
+class WeightBuilder:
+    """Whatever can be refused is refused on construction, before the long work."""
+
+    def __init__(self, spec: WeightSpec, build: BuildContext) -> None:
+        self._spec, self._build = spec, build
+        source, random_weights = spec.source, spec.options.random_weights
+        self.quantisation = spec.quantisation()
+        self.outline = self.quantisation.outline()
+        self.tokens = sum(map(len, self.quantisation.samples))
+        tower = source.tower(random_weights, build.device) if source.vision else None
+        if tower is not None:
+            graphs.check(tower, "the frontend")
+        self.state = BuildState(self.quantisation.graph, tower, source.tokenizer, self._manifest(tower))
+        self._probe = self.state.sequences(PROBE_LENGTHS)[0]
+        self._held_out = self._held_out_sequences() if self.tokens else []
+
+        if self.quantisation.quantiser and self.tokens:
+            work = resources.calibration_bytes(
+                self.state.graph, self.quantisation.quantiser, self.tokens // spec.ranks.count
+            )
+            resources.require_memory(work, build.device, "Calibration", "lower --calib-samples")
+            work = resources.evaluation_bytes(self.outline, 2, sum(map(len, self._held_out)))
+            resources.require_memory(work, build.device, "Measuring quality")
+
+    def disk_bytes(self) -> int:
+        """Quantised weights lie on the disk twice until the compile ends."""
+        weights, tower = self.outline.initializers, self.state.tower
+        made = resources.stored_bytes(
+            v for name, v in weights.items() if name not in self.quantisation.graph.initializers
+        )
+        stored = resources.stored_bytes(
+            [*weights.values(), *(tower.initializers.values() if tower is not None else ())]
+        )
+        return stored + max(made - journalled_bytes(self._build.output), 0)
+
+    def read(self, progress: Progress) -> None:
+        self.state.update_manifest(inputs=self._spec.digest)
+
+    def check(self, progress: Progress) -> None:
+        graph = self.quantisation.graph
+        hf_reference.check_source(self._spec.source, graph, self._probe, count_parameters(graph))
+
+    def quantise(self, progress: Progress) -> None:
+        journal = journal_for(self._build.output, self._spec.digest)
+        self.state.graph, linears = self.quantisation.run(journal, Spill(self._build.scratch), progress)
+        self.state.update_manifest(linears=tuple(linears))
+
+    def measure(self, progress: Progress) -> None:
+        original, device = self.quantisation.graph, self._build.device
+        [quality] = measure_quality(original, [self.state.graph], self._held_out, device, progress)
+        self.state.update_manifest(quality=quality)
+
+    def write(self, progress: Progress) -> None:
+        source, writer, state = self._spec.source, self._build.writer, self.state
+        state.graph = self._store(state.graph, GRAPH_FILE)
+        writer.add(TEXT_FILE, serde.encode(source.text, indent=2))
+        if source.tokenizer_json is not None:
+            writer.add(TOKENIZER_FILE, source.tokenizer_json)
+        if source.vision and state.tower is not None:
+            state.tower = self._store(state.tower, TOWER_GRAPH_FILE, stem="vision-")
+            writer.add(VISION_FILE, serde.encode(source.vision.config, indent=2))
+
+    def _store(self, graph: ir.Graph, file: str, stem: str = "") -> ir.Graph:
+        serialised = graphs.serialise(graph, self._build.writer.add_weights(pending_weights(graph), stem))
+        self._build.writer.add(file, serialised)
+        return as_stored(graph, serialised)
+
+    def _held_out_sequences(self) -> list[list[int]]:
+        source = self._spec.source
+        sequences = corpus.evaluation_sequences(source.require_tokenizer(), self._spec.context)
+        return within_vocabulary(sequences, source.config.vocabulary)
+
+    def _manifest(self, tower: ir.Graph | None) -> Manifest:
+        folder, config, options = self._spec.source.folder, self._spec.source.config, self._spec.options
+        parameters = count_parameters(self.quantisation.graph) + (0 if tower is None else count_parameters(tower))
+        return Manifest(
+            source=Source(folder.name, folder.revision, config.family, options.random_weights, config.dtype),
+            dimensions=Dimensions(parameters, config.layers, config.vocabulary, self._spec.context),
+            settings=self.quantisation.settings(),
+            versions=digests.versions(),
+            quality=None,
+            plans=(),
+            files={},
+        )

@@ -1,0 +1,1 @@
+"""What `inspect`, `bench` and `doctor` report."""

@@ -1,0 +1,83 @@
+"""An artifact described, for people and for programs."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from lmkiln.artifacts.images import VISION_FILE, VisionConfig
+from lmkiln.artifacts.manifest import Quality
+from lmkiln.artifacts.reader import Artifact
+from lmkiln.reports.footprint import Footprint, footprints
+
+
+def as_json(artifact: Artifact) -> dict[str, Any]:
+    manifest = artifact.manifest
+    plans = [
+        {
+            "key": str(plan.key),
+            **dataclasses.asdict(plan.key),
+            "ops": plan.ops,
+            "ranks": [dataclasses.asdict(rank) for rank in footprints(artifact, plan.key)],
+            "probe_tolerance": dataclasses.asdict(plan.probe_tolerance),
+            "built_with": plan.built_with,
+        }
+        for plan in manifest.plans
+    ]
+    return {**dataclasses.asdict(manifest), "plans": plans, "weight_bytes": artifact.weight_bytes}
+
+
+def as_text(artifact: Artifact, with_ops: bool) -> str:
+    manifest, rows = artifact.manifest, [("Artifact", str(artifact.folder)), *facts(artifact)]
+    if manifest.quality:
+        rows.append(("Quality", _describe(manifest.quality, "the float model")))
+    rows += [(f"KV {bits}", _describe(quality, "a 16-bit cache")) for bits, quality in manifest.kv_quality.items()]
+    for plan in manifest.plans:
+        rows.append(("Plan", str(plan.key)))
+        if with_ops:
+            rows += [("", line) for line in _memory_lines(footprints(artifact, plan.key))]
+            rows.append(("", ", ".join(f"{count} {name}" for name, count in plan.ops.items())))
+    return "\n".join(f"{label:<9}{text}" for label, text in rows)
+
+
+def facts(artifact: Artifact) -> list[tuple[str, str]]:
+    manifest = artifact.manifest
+    source, dimensions = manifest.source, manifest.dimensions
+    name = f"{source.name}@{source.revision}" if source.revision else source.name
+    size = sum(file.size for file in manifest.files.values())
+    rows = [
+        ("Model", name + (" (RANDOM WEIGHTS: for timing and sizing only)" if source.random_weights else "")),
+        ("Shape", f"{source.family}, {dimensions.parameters / 1e6:,.1f}M parameters, context {dimensions.context}"),
+        ("Weights", manifest.describe_weights()),
+        ("Size", f"{megabytes(size)}, of which weights {megabytes(artifact.weight_bytes)}"),
+    ]
+    if VISION_FILE in manifest.files:
+        rows.append(("Images", _describe_images(artifact.record(VisionConfig, VISION_FILE))))
+    return rows
+
+
+def _describe(quality: Quality, reference: str) -> str:
+    agreement = f"top-1 agreement {quality.top1_agreement:.1%}"
+    return f"KL {quality.kl:.3f} from {reference}, {agreement}, on {quality.tokens:,} held-out tokens"
+
+
+def _describe_images(config: VisionConfig) -> str:
+    tiling = config.tiling
+    tiles = f"up to {tiling.max_tiles} tiles of {tiling.size} pixels{' and a thumbnail' if tiling.thumbnail else ''}"
+    return f"{tiles}, at {config.tokens_per_tile} tokens each"
+
+
+def alike_ranks(ranks: list[Footprint]) -> list[tuple[str, Footprint]]:
+    """Neighbours that need the same are taken together."""
+    runs = [(list(run), needs) for needs, run in itertools.groupby(range(len(ranks)), ranks.__getitem__)]
+    return [(f"ranks {run[0]}-{run[-1]}, each" if run[1:] else f"rank {run[0]}", needs) for run, needs in runs]
+
+
+def _memory_lines(ranks: list[Footprint]) -> Iterator[str]:
+    for who, needs in alike_ranks(ranks):
+        cache = megabytes(1000 * needs.kv_bytes_per_token)
+        yield f"{who}: {megabytes(needs.weight_bytes)} of weights, and {cache} of KV cache per 1,000 tokens"
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"

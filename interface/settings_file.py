@@ -1,0 +1,103 @@
+"""A compile's settings from a TOML file, under its flags. This module stays light, for the CLI's sake."""
+
+import difflib
+import json
+import os
+import tomllib
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmkiln.errors import UsageError
+from lmkiln.options import QUANTISER_SETTINGS, CompileOptions
+
+_KINDS = {"model": Path, "output": Path, **typing.get_type_hints(CompileOptions)}
+_WORDS = {str: "text in quotes", int: "a whole number", bool: "true or false"}
+
+
+@dataclass(frozen=True)
+class CompileRequest:
+    model: str
+    output: Path
+    options: CompileOptions
+
+    @classmethod
+    def of(cls, config: str | os.PathLike[str] | None, **flags: Any) -> "CompileRequest":
+        """A flag of None was not given."""
+        given = {name: value for name, value in flags.items() if value is not None}
+        settings = _surviving(read_settings(Path(config)), given) | given if config is not None else given
+        if not settings.get("model"):
+            raise UsageError("Name a model to compile, or a --config file that sets `model`.")
+        model, output = os.fspath(settings.pop("model")), settings.pop("output", None)
+        if model.endswith(".toml") and Path(model).is_file():
+            raise UsageError(f"{model} is no model. For a file of settings, write --config {model}.")
+        options = CompileOptions.of(**settings)
+        if output is None and not Path(model, "manifest.json").expanduser().is_file():
+            raise UsageError("Name an output folder with -o. Only an artifact on disk, to gain plans, needs none.")
+        return cls(model, Path(model if output is None else output).expanduser(), options)
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    """Keys are `compile`'s flags, with hyphens or underscores. Paths start from the file's own folder."""
+    try:
+        content = file.read_bytes()
+        table = tomllib.loads(content.decode(json.detect_encoding(content)))
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{file} is not UTF-8 text.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{file} is not valid TOML: {error}.") from None
+
+    settings: dict[str, Any] = {}
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) not in _KINDS:
+            raise UsageError(f"{file} has no setting {key!r}. {_hint(key, value)}")
+        if name in settings:
+            raise UsageError(f"{file} sets {key} twice.")
+        settings[name] = _checked(file, key, value, _KINDS[name])
+    if "output" in settings:
+        settings["output"] = file.parent / Path(settings["output"]).expanduser()
+    for name in settings.keys() & {"model", "calib"}:  # what is nowhere on disk may be a name on the hub
+        written = Path(settings[name]).expanduser()
+        if (file.parent / written).exists() or written.exists():
+            settings[name] = file.parent / written
+    return settings
+
+
+def _checked(file: Path, key: str, value: Any, kind: Any) -> Any:
+    repeats, element = typing.get_origin(kind) is tuple, (typing.get_args(kind) or [kind])[0]
+    element = str if element is Path else element
+    items = value if repeats and isinstance(value, list) else [value]
+    if not items or any(type(item) is not element or item == "" for item in items):
+        wanted = _WORDS[element] + (", or a list of such" if repeats else "")
+        raise UsageError(f"In {file}, {key} must be {wanted}, not {json.dumps(value, default=str)}.")
+    return value
+
+
+def _hint(key: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return f"Settings stand at the top, under no [{key}]."
+    names = [name.replace("_", "-") for name in _KINDS]
+    close = difflib.get_close_matches(key.strip().lower().replace("_", "-"), names, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(names)}."
+
+
+def _surviving(settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out the file's settings that only served one that a flag replaces."""
+    dropped = set()
+    if "model" in given and os.fspath(given["model"]) != os.fspath(settings.get("model", given["model"])):
+        dropped.add("revision")
+    chosen = CompileOptions.of(**{name: given[name] for name in ("quant", "w_bits", "target") if name in given})
+    if given.keys() & {"quant", "w_bits"}:
+        dropped |= {"quant", *(QUANTISER_SETTINGS if chosen.quant == "none" else ())}
+        dropped |= set() if chosen.quant == "awq" else {"group_size"}
+    if chosen.target:
+        takes_gpus = bool({"auto", "cuda", "tensorrt"} & {*chosen.target})
+        takes_npus = bool({"auto", "ascend"} & {*chosen.target})
+        listed = CompileOptions.of(arch=settings.get("arch")).arch
+        settings = settings | {"arch": [a for a in listed if (takes_npus if a.startswith("Ascend") else takes_gpus)]}
+        dropped |= (set() if takes_gpus else {"tune"}) | (set() if "tensorrt" in chosen.target else {"no_plugins"})
+    return {name: value for name, value in settings.items() if name not in dropped}

@@ -1,0 +1,1 @@
+"""The checks of `lmkiln verify`, and the comparison with transformers."""

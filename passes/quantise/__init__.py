@@ -1,0 +1,1 @@
+"""Quantisation of weights (AWQ, SmoothQuant, GPTQ) and of the KV cache."""

@@ -1,0 +1,68 @@
+"""W4A16 by activation-aware weight quantisation (Lin et al., 2023): scales, then clipping, then compensation."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lmkiln.artifacts.formats.int4 import GROUP_SIZES, MAX_CODE, Int4Weight
+from lmkiln.compiler.ir.ops import Op, W4A16Linear
+from lmkiln.errors import UsageError
+from lmkiln.passes.quantise.base import LinearProblem, Quantiser, best_exponent, centred
+from lmkiln.passes.quantise.int4_clipping import QuantParams, clip_jointly, clip_separately
+from lmkiln.passes.quantise.scale_folding import ScaleFold
+
+
+@dataclass(frozen=True)
+class Awq(Quantiser):
+    parts = Int4Weight._fields
+
+    group_size: int
+
+    @property
+    def op(self) -> Op:
+        return W4A16Linear(self.group_size)
+
+    def nearest(self, weight: Tensor) -> Int4Weight:
+        params = QuantParams.around(groups := self._grouped(weight))
+        return params.encode(params.steps(groups))
+
+    def search_scales(self, problem: LinearProblem, fold: ScaleFold) -> Tensor:
+        """Enlarging a loud channel's weights makes their rounding matter less."""
+        act_scale = centred(fold.by_row(problem.inputs.magnitude).mean(1))
+        by_channel = fold.by_channel(act_scale)
+
+        def loss(exponent: float) -> Tensor:
+            scales = by_channel**exponent
+            groups = self._grouped(problem.rows * scales)
+            error = QuantParams.around(groups).error(groups).flatten(1).div_(scales)
+            if problem.gptq:
+                return error.square_().sum(0) @ problem.gptq.cost
+            return problem.inputs.energy(error)
+
+        return act_scale ** best_exponent(loss, problem.ranks)
+
+    def round(self, problem: LinearProblem) -> Int4Weight:
+        groups = self._grouped(problem.rows)
+        if not problem.gptq:
+            params = clip_jointly(groups, problem.inputs.hessian)
+            return params.encode(params.steps(groups))
+        params = clip_separately(groups, problem.gptq.cost)
+        step, zero = params.scale[..., 0], params.zero[..., 0]
+        return params.encode(self._grouped(problem.gptq.round(problem.rows, step, -zero, MAX_CODE - zero)))
+
+    def _grouped(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(1, (-1, self.group_size))
+
+
+def choose_group_size(input_widths: Collection[int], requested: int | None) -> int:
+    widths = sorted(set(input_widths))
+    fitting = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]
+    if not fitting:
+        raise UsageError(f"4-bit groups need input widths that are multiples of 32, and this model has {widths}.")
+    if requested not in (None, *fitting):
+        raise UsageError(
+            f"Groups of {requested} do not divide this model's input widths {widths}. "
+            f"Use --group-size {' or '.join(map(str, fitting))}, or leave it out."
+        )
+    return requested or fitting[0]

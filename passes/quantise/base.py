@@ -1,0 +1,93 @@
+"""What calibration needs of a way to quantise."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import onnx_ir as ir
+from torch import Tensor
+
+from lmkiln.artifacts.formats.int4 import Int4Weight
+from lmkiln.artifacts.formats.int8 import Int8Weight
+from lmkiln.compiler.ir.graph import op_of
+from lmkiln.compiler.ir.ops import Linear, Op
+from lmkiln.passes.quantise.distributed import CalibrationGroup
+from lmkiln.passes.quantise.gptq import GPTQ
+from lmkiln.passes.quantise.hessian import InputStats
+from lmkiln.passes.quantise.scale_folding import ScaleFold
+
+Quantised = Int4Weight | Int8Weight
+
+_SMALLEST_RATIO = 1e-4  # of the loudest; bounds the scales of channels that calibration never woke
+
+
+@dataclass(frozen=True)
+class LinearProblem:
+    """One linear to quantise. Its rows are independent, so each rank searches and rounds a share of them."""
+
+    weight: Tensor  # float32 [N, K], all of it
+    inputs: InputStats
+    gptq: GPTQ | None
+    ranks: CalibrationGroup
+
+    @property
+    def rows(self) -> Tensor:
+        return self.weight[self.ranks.share(len(self.weight))]
+
+    def scaled(self, scales: Tensor) -> "LinearProblem":
+        """The same product, with the weight's columns multiplied by `scales` and the inputs divided."""
+        gptq = self.gptq and self.gptq.divided_by(scales)
+        return LinearProblem(self.weight * scales, self.inputs.divided_by(scales), gptq, self.ranks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantiser(ABC):
+    parts: ClassVar[tuple[str, ...]]  # of a quantised weight, in the order that `op` takes them
+
+    compensate: bool = True
+    layers: bool = True  # whether it covers the linears within the layers
+    head: bool = False
+
+    def covers(self, node: ir.Node) -> bool:
+        return isinstance(op_of(node), Linear) and (self.head if node.outputs[0].is_graph_output() else self.layers)
+
+    @property
+    @abstractmethod
+    def op(self) -> Op:
+        """What takes the place of `Linear`."""
+
+    @abstractmethod
+    def nearest(self, weight: Tensor) -> Quantised:
+        """Plain rounding, with no calibration."""
+
+    @abstractmethod
+    def search_scales(self, problem: LinearProblem, fold: ScaleFold) -> Tensor:
+        """One scale for each row of the site, the same on every rank."""
+
+    @abstractmethod
+    def round(self, problem: LinearProblem) -> Quantised:
+        """This rank's rows."""
+
+
+def centred(sizes: Tensor) -> Tensor:
+    """The same ratios, within bounds, and lying evenly about one."""
+    sizes = (sizes / sizes.max()).nan_to_num(1.0).clamp(min=_SMALLEST_RATIO)
+    return sizes / (sizes.min() * sizes.max()).sqrt()
+
+
+def best_exponent(loss: Callable[[float], Tensor], ranks: CalibrationGroup) -> float:
+    """A multiple of 0.05 below one. `loss` gives this rank's part of a sum.
+
+    The sum is close to unimodal in the exponent, so 9 of the 20 candidates find the best.
+    """
+
+    @functools.cache
+    def total(twentieths: int) -> float:
+        return float(ranks.sum(loss(twentieths / 20)))
+
+    best = min(range(0, 20, 4), key=total)
+    for step in (2, 1):
+        best = min((best, max(best - step, 0), best + step), key=total)
+    return best / 20

@@ -1,0 +1,111 @@
+"""The processes that share a calibration. Alone, every collective here gives back what it was given."""
+
+import contextlib
+import hashlib
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.rendezvous import rendezvous
+
+from lmkiln.errors import Error
+
+log = logging.getLogger(__name__)
+
+_RENDEZVOUS_TIMEOUT = timedelta(seconds=60)
+_TIMEOUT = timedelta(days=1)  # the others wait while rank 0 builds the plans; torchrun ends them all if one dies
+_meetings = Counter[str]()
+
+
+@dataclass(frozen=True)
+class CalibrationGroup:
+    device: torch.device
+    index: int = 0
+    count: int = 1
+    group: "dist.ProcessGroup | None" = None
+
+    @property
+    def writes(self) -> bool:
+        return self.index == 0
+
+    def share(self, total: int) -> slice:
+        """This rank's run of `total` rows."""
+        return slice(total * self.index // self.count, total * (self.index + 1) // self.count)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        return tensor if self.group is None else self._reduce(tensor, dist.ReduceOp.SUM)
+
+    def all_reduce_int(self, number: int) -> int:
+        return int(self.sum(torch.tensor(int(number))))
+
+    def max(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        return tensor if self.group is None else self._reduce(tensor, dist.ReduceOp.MAX)
+
+    def join(self, rows: Tensor, total: int) -> Tensor:
+        """Every rank's share, end to end. The shares may be uneven, which a sum allows and gloo's gather does not."""
+        whole = rows.new_zeros(total, *rows.shape[1:])
+        whole[self.share(total)] = rows
+        return self.sum(whole)
+
+    def _reduce(self, tensor: Tensor, how: "dist.ReduceOp.RedOpType") -> Tensor:
+        try:
+            dist.all_reduce(tensor, how, self.group)
+        except RuntimeError:
+            raise Error(f"Rank {self.index} lost touch with another rank, whose own message says why.") from None
+        return tensor
+
+
+@contextlib.contextmanager
+def init_distributed(task: str) -> Iterator[CalibrationGroup]:
+    """The ranks that torchrun started, if all come for the same task. None leaves before rank 0 has finished."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    launched = {"RANK", "MASTER_ADDR"} <= os.environ.keys() and os.environ.get("WORLD_SIZE", "1") != "1"
+    if not launched or (store := _rendezvous(task)) is None:
+        yield CalibrationGroup(torch.device("cuda" if gpus else "cpu"))
+        return
+
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    # NCCL refuses two ranks on one card.
+    backend = "cpu:gloo,cuda:nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo"
+    if ours := not dist.is_initialized():
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+    ranks = CalibrationGroup(
+        device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend=backend, timeout=_TIMEOUT)
+    )
+    try:
+        yield ranks
+        ranks.all_reduce_int(0)
+    finally:
+        dist.destroy_process_group(None if ours else ranks.group)
+
+
+def _rendezvous(task: str) -> Any:
+    """A store of this meeting's own, or None if ranks are missing, as when a training job compiles on one of them."""
+    _meetings[task] += 1  # torchrun's store outlives a meeting, and the next one must not read this one's keys
+    name = hashlib.sha256(f"{task} {_meetings[task]}".encode(errors="replace")).hexdigest()
+    with contextlib.suppress(RuntimeError):  # there may be no store to reach
+        store, _, size = next(rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
+        store = dist.PrefixStore(f"lmkiln-compile-{name}", store)  # type: ignore[attr-defined]
+        if store.add("present", 1) == size:
+            store.compare_set("outcome", "", "together")
+        with contextlib.suppress(RuntimeError):
+            store.wait(["outcome"], _RENDEZVOUS_TIMEOUT)
+        if store.compare_set("outcome", "", "alone") == b"together":  # the first word stands for all
+            store.set_timeout(_TIMEOUT)
+            return store
+    log.warning(
+        "Not every rank began this compile within %d s, so this one does it alone.", _RENDEZVOUS_TIMEOUT.seconds
+    )
+    return None

@@ -1,0 +1,82 @@
+"""Asymmetric int4 grids, and the searches that narrow them."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lmkiln.artifacts.formats.int4 import MAX_CODE, Int4Weight, pack_nibbles
+
+_SMALLEST_SCALE = 2.0**-24  # float16's
+_SHRINKS = [1.0, 0.94, 0.88, 0.8, 0.7]  # for each end of a group's range on its own
+
+
+class QuantParams(NamedTuple):
+    """The sixteen values that a group can take. Both fields are [..., 1], to broadcast over a group."""
+
+    scale: Tensor
+    zero: Tensor
+
+    @classmethod
+    def spanning(cls, low: Tensor, high: Tensor) -> "QuantParams":
+        """The range is widened to hold zero, or the zero point would not fit four bits."""
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        scale = ((high - low) / MAX_CODE).clamp(min=_SMALLEST_SCALE).half().float()  # as it will be stored
+        return cls(scale, (-low / scale).round().clamp(0, MAX_CODE))
+
+    @classmethod
+    def around(cls, groups: Tensor) -> "QuantParams":
+        return cls.spanning(groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True))
+
+    def steps(self, groups: Tensor) -> Tensor:
+        """The nearest codes, less the zero point."""
+        return (groups / self.scale).round_().clamp_(-self.zero, MAX_CODE - self.zero)
+
+    def error(self, groups: Tensor) -> Tensor:
+        return self.steps(groups).mul_(self.scale).sub_(groups)
+
+    def encode(self, steps: Tensor) -> Int4Weight:
+        """steps is [N, K / group_size, group_size]."""
+        codes = (steps + self.zero).to(torch.uint8).flatten(1)
+        return Int4Weight(pack_nibbles(codes), self.scale[..., 0].half(), self.zero[..., 0].to(torch.uint8))
+
+
+def clip_jointly(groups: Tensor, hessian: Tensor) -> QuantParams:
+    """Narrows each group's range where a finer grid gains more than clipping the extremes loses.
+
+    Groups are settled in turn, each against the errors of all the others, so that errors on correlated channels
+    can cancel. `groups` is [N, K / group_size, group_size].
+    """
+    _, group_count, group_size = groups.shape
+    params = QuantParams.around(groups)
+    error = params.error(groups).flatten(1)
+    for index in range(group_count):
+        group, columns = groups[:, index], slice(index * group_size, (index + 1) * group_size)
+        error[:, columns] = 0
+        cross_terms = 2 * error @ hessian[:, columns]
+
+        candidates = _narrowings(group)
+        errors = candidates.error(group)  # [candidates, N, group_size]
+        best = (errors @ hessian[columns, columns]).add_(cross_terms).mul_(errors).sum(-1).argmin(0)[None, :, None]
+
+        params.scale[:, index], params.zero[:, index] = (field.take_along_dim(best, 0)[0] for field in candidates)
+        error[:, columns] = errors.take_along_dim(best, 0)[0]
+    return params
+
+
+def clip_separately(groups: Tensor, cost: Tensor) -> QuantParams:
+    """The same, where errors do not interact: one in channel k costs its square times cost[k]."""
+    params = QuantParams.around(groups)
+    for index, costs in enumerate(cost.view(groups.shape[1:])):
+        group = groups[:, index].contiguous()
+        candidates = _narrowings(group)
+        best = (candidates.error(group).square_() @ costs).argmin(0)[None, :, None]
+        params.scale[:, index], params.zero[:, index] = (field.take_along_dim(best, 0)[0] for field in candidates)
+    return params
+
+
+def _narrowings(group: Tensor) -> QuantParams:
+    """For [N, group_size], grids of [candidates, N, 1]."""
+    shrink_low, shrink_high = group.new_tensor([*itertools.product(_SHRINKS, repeat=2)]).T[..., None, None]
+    return QuantParams.spanning(group.amin(-1, keepdim=True) * shrink_low, group.amax(-1, keepdim=True) * shrink_high)

@@ -1,0 +1,50 @@
+"""What a pass cost: one model's predictions against another's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmkiln.artifacts.manifest import Quality
+from lmkiln.compiler.ir.evaluator import Evaluator, Progress
+
+
+@dataclass
+class QualityMeter:
+    divergence: float = 0.0
+    agreements: int = 0
+    tokens: int = 0
+
+    def add(self, expected: Tensor, actual: Tensor) -> None:
+        """Both are logits, [tokens, vocabulary]."""
+        before, after = expected.log_softmax(-1), actual.log_softmax(-1)
+        self.divergence += float(F.kl_div(after, before, reduction="sum", log_target=True))
+        self.agreements += int((before.argmax(-1) == after.argmax(-1)).sum())
+        self.tokens += len(before)
+
+    def quality(self) -> Quality:
+        return Quality(max(self.divergence / self.tokens, 0.0), self.agreements / self.tokens, self.tokens)
+
+
+def measure_quality(
+    original: ir.Graph,
+    changed: Sequence[ir.Graph],
+    sequences: Sequence[Sequence[int]],
+    device: torch.device,
+    progress: Progress,
+) -> list[Quality]:
+    """Of each changed graph. Scores each position that predicts a token of its sequence, so all but the last."""
+    graphs = [original, *changed]
+
+    def progress_of(index: int) -> Progress:
+        return lambda share: progress((index + share) / len(graphs))
+
+    runs = [Evaluator(sequences, device).logits(graph, progress_of(index)) for index, graph in enumerate(graphs)]
+    tallies = [QualityMeter() for _ in changed]
+    for expected, *actual in zip(*runs, strict=True):
+        for tally, logits in zip(tallies, actual, strict=True):
+            tally.add(expected[:-1], logits[:-1])
+    return [tally.quality() for tally in tallies]

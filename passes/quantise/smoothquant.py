@@ -1,0 +1,54 @@
+"""W8A8 by SmoothQuant (Xiao et al., 2022), with the strength searched for each linear, then compensation."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lmkiln.artifacts.formats.int8 import MAX_CODE, Int8Weight
+from lmkiln.compiler.ir.ops import Op, W8A8Linear
+from lmkiln.passes.quantise.base import LinearProblem, Quantiser, best_exponent, centred
+from lmkiln.passes.quantise.scale_folding import ScaleFold
+
+
+@dataclass(frozen=True)
+class SmoothQuant(Quantiser):
+    parts = Int8Weight._fields
+
+    @property
+    def op(self) -> Op:
+        return W8A8Linear()
+
+    def nearest(self, weight: Tensor) -> Int8Weight:
+        return Int8Weight.nearest(weight)
+
+    def search_scales(self, problem: LinearProblem, fold: ScaleFold) -> Tensor:
+        """Moves outliers from the activations, where they set a token's step, into the weights.
+
+        Rounding adds noise in proportion to the step, and the step to the row's largest value. So both sides' errors
+        follow from maxima and sums of squares, with no product to compute.
+        """
+        inputs, examples, rows = problem.inputs, problem.inputs.examples.abs(), problem.rows.abs()
+        act_scale = centred(fold.by_row(inputs.peak).amax(1))
+        weight_scale = centred(fold.by_row(problem.weight.abs().amax(0)).amax(1))
+        tokens_per_example = inputs.tokens / problem.ranks.all_reduce_int(len(examples))
+        input_cost = problem.weight.square().sum(0) * tokens_per_example
+        weight_cost = problem.gptq.cost if problem.gptq else inputs.hessian.diagonal()
+
+        def scales(strength: float) -> Tensor:
+            return act_scale**strength / weight_scale ** (1 - strength)
+
+        def loss(strength: float) -> Tensor:
+            by_channel = fold.by_channel(scales(strength))
+            of_inputs = (examples / by_channel).amax(1).square().sum() * (input_cost @ by_channel**2)
+            return of_inputs + (rows * by_channel).amax(1).square().sum() * (weight_cost @ by_channel**-2)
+
+        return scales(best_exponent(loss, problem.ranks))
+
+    def round(self, problem: LinearProblem) -> Int8Weight:
+        nearest = Int8Weight.nearest(problem.rows)
+        if not problem.gptq:
+            return nearest
+        step = nearest.scales[:, None]
+        most = torch.full_like(step, MAX_CODE)
+        return Int8Weight(problem.gptq.round(problem.rows, step, -most, most).to(torch.int8), nearest.scales)

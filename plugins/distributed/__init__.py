@@ -1,0 +1,1 @@
+"""Collectives and torchrun's environment, which calibration and inference share."""

@@ -1,0 +1,43 @@
+"""What torchrun, or any launcher that sets the same variables, tells a rank."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from lmkiln.errors import CheckError, UsageError
+from lmkiln.plugins.distributed.communicator import dist
+
+PORT_KEY = "leader_port"  # in the store
+
+
+@dataclass(frozen=True)
+class TorchrunEnv:
+    rank: int
+    size: int
+    local_rank: int
+    master: str  # rank 0's host
+
+    def open_store(self, seconds: int) -> Any:
+        try:
+            store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
+        except (RuntimeError, ValueError) as error:
+            raise CheckError(f"Rank {self.rank} cannot reach the others through {self.master}: {error}") from None
+        return dist.PrefixStore(f"lmkiln-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def torchrun_env(tp: int | None) -> TorchrunEnv | None:
+    """None for a process on its own. `tp=1` makes each of torchrun's processes one."""
+    if tp == 1 or not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        return None
+    try:
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    except ValueError as error:
+        raise UsageError(f"RANK, LOCAL_RANK and WORLD_SIZE must be integers: {error}.") from None
+    if size == 1:
+        return None
+    if tp not in (None, size):
+        raise UsageError(f"--tp is {tp}, but torchrun started {size} ranks. They must be equal.")
+    one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+    return TorchrunEnv(rank, size, local_rank, "127.0.0.1" if one_machine else os.environ["MASTER_ADDR"])

@@ -1,0 +1,110 @@
+"""The W4A16 and W8A8 linears: which tiling serves which row counts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from lmkiln.artifacts.programs.cuda import COUNTER_BYTES, MAX_ROWS, ROWS, Routine, Variant
+from lmkiln.plugins.cuda.architectures import Architecture
+from lmkiln.plugins.cuda.codegen import KernelSet
+from lmkiln.plugins.layouts import CHUNK
+from lmkiln.plugins.ops.elementwise import quantise_rows
+from lmkiln.plugins.ops.gemm_configs import GemmConfig, GemmShape, MmaConfig, WgmmaConfig
+
+ROW_LIMITS = (1, 4, 8, 16, 32, 64, 128, 256, 512, None)
+
+_MOST_TILES = 7  # per warp, for the registers' sake
+_RESERVED_BYTES = 1024  # of shared memory, per block
+
+
+def gemm(kernels: KernelSet, shape: GemmShape, configs: Mapping[int | None, GemmConfig] | None = None) -> Routine:
+    """`configs` maps a largest row count, rising and ending in None, to the tiling for it."""
+    configs = configs or {limit: choose_config(kernels.architecture, shape, limit) for limit in ROW_LIMITS}
+    variants = [config.variant(kernels, shape, limit) for limit, config in configs.items()]
+    if shape.int8:
+        variants = [_after_quantising(kernels, shape, variant) for variant in variants]
+    return Routine(
+        inputs=("x", "weights", *["scales"] * shape.int8, *["bias"] * shape.biased),
+        outputs={"out": shape.n // 2 if shape.gated else shape.n},
+        sizes={ROWS: (0, 0)},
+        variants=tuple(variants),
+    )
+
+
+def _after_quantising(kernels: KernelSet, shape: GemmShape, product: Variant) -> Variant:
+    """The rows' scales and codes wait in the workspace, behind what the product needs of it."""
+    stride = shape.chunks * CHUNK
+    scales = math.ceil(max(product.workspace_bytes, COUNTER_BYTES) / 128) * 128
+    codes = scales + 4 * 2 * MAX_ROWS  # a block also reads the scales of its rows that lie past the last
+    return replace(
+        product,
+        launches=(quantise_rows(kernels, shape.k, stride), *product.launches),
+        workspace_bytes=codes + stride * (product.max_rows or MAX_ROWS),
+        scratch={"row_scales": scales, "row_codes": codes},
+    )
+
+
+def choose_config(architecture: Architecture, shape: GemmShape, max_rows: int | None) -> GemmConfig:
+    """Rules drawn from `benchmarks/tilings.py` on an H200. Other cards get the same reasoning, unmeasured."""
+    if max_rows is not None and max_rows <= 16:
+        config = _one_block_per_sm(architecture, shape, max_rows)
+    elif architecture.has_wgmma:
+        config = _wgmma(architecture, shape, max_rows)
+    else:
+        config = _mma(architecture, shape, max_rows)
+    return with_deepest_pipeline(architecture, shape, config)
+
+
+def with_deepest_pipeline(architecture: Architecture, shape: GemmShape, config: GemmConfig) -> GemmConfig:
+    """As many of the tiling's stages as are of use and fit in shared memory, and at least one."""
+    steps = math.ceil(shape.chunks / config.parts)
+    budget = (architecture.shared_bytes + _RESERVED_BYTES) // config.blocks_per_sm - _RESERVED_BYTES
+    deepest_first = (replace(config, stages=stages) for stages in range(min(config.stages, max(steps, 2)), 1, -1))
+    return next((choice for choice in deepest_first if choice.shared_bytes(shape) <= budget), replace(config, stages=1))
+
+
+def _one_block_per_sm(architecture: Architecture, shape: GemmShape, rows: int) -> GemmConfig:
+    """Memory sets the pace, and the slowest SM the time, so each gets an equal share of the weights."""
+    tiles, row_tiles = shape.tiles, math.ceil(rows / 8)
+    most_per_warp = 4 // row_tiles if architecture.is_volta else _MOST_TILES
+    # Every block reads all of its inputs. Where those would outweigh its weights, two blocks halve them.
+    split_k = 2 if rows > 8 and shape.chunks >= 64 and tiles <= 3 * architecture.processors else 1
+    share = math.ceil(tiles * split_k / architecture.processors)
+    most = min(4 * most_per_warp, architecture.shared_bytes // (5 * shape.record_bytes))
+    share = math.ceil(share / math.ceil(share / most))
+    team_warps = max(split_k, math.ceil(share / most_per_warp))
+    per_warp = math.ceil(share / team_warps)
+    warps = 16 if per_warp * row_tiles <= (2 if architecture.is_volta else 4) else 8  # as the registers allow
+    config = MmaConfig(rows=rows, tiles=per_warp, team_warps=team_warps, teams=1, split_k=split_k, stages=2)
+    teams = min(warps // team_warps, shape.chunks, architecture.shared_bytes // config.shared_bytes(shape))
+    return replace(config, teams=max(teams, 1), stages=6)
+
+
+def _wgmma(architecture: Architecture, shape: GemmShape, max_rows: int | None) -> GemmConfig:
+    """Large patches where there are enough to fill the card; otherwise small ones, two to an SM, split to fill it."""
+    rows = min(max_rows or 128, 128)
+    small = WgmmaConfig(rows=rows, tiles=1, warpgroups=1, stages=8, blocks_per_sm=2)
+    output_tiles, slots = small.output_tiles(shape, max_rows or 1024), 2 * architecture.processors
+    if output_tiles > slots and (max_rows == 256 or (shape.int8 and max_rows is None)):
+        return replace(small, rows=256, warpgroups=2, blocks_per_sm=1)
+    if output_tiles > slots:
+        return replace(small, warpgroups=2) if rows < 128 else replace(small, tiles=2, warpgroups=2, blocks_per_sm=1)
+    if max_rows is None:
+        return small
+    # A cluster must lie within one group of SMs, so clusters of more than two cannot use every slot.
+    split_k = max(min(slots // output_tiles, 2), 3 * slots // 4 // output_tiles)
+    return replace(small, split_k=_worthwhile(split_k, shape))
+
+
+def _mma(architecture: Architecture, shape: GemmShape, max_rows: int | None) -> GemmConfig:
+    rows = min(max_rows or 64, 64)
+    config = MmaConfig(rows=rows, tiles=2, team_warps=4, teams=2 if rows < 64 else 1, stages=4)
+    if architecture.is_volta:
+        config = replace(config, rows=32, team_warps=8, teams=1, stages=2)
+    split_k = architecture.processors // config.output_tiles(shape, max_rows) if max_rows else 1
+    return replace(config, split_k=_worthwhile(split_k, shape))
+
+
+def _worthwhile(split_k: int, shape: GemmShape) -> int:
+    """Adding up the splits costs about as much as multiplying four chunks."""
+    return max(1, min(split_k, 6, shape.chunks // 4))

@@ -1,0 +1,1 @@
+"""Continuous batching: requests, the scheduler, the block manager and the engine loop."""

@@ -1,0 +1,190 @@
+"""The engine loop: schedule, run, sample, and hand the tokens to their requests."""
+
+import itertools
+import math
+import time
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from lmkiln.errors import CheckError, Error
+from lmkiln.runtime.core.block_manager import BlockManager
+from lmkiln.runtime.core.request import Request
+from lmkiln.runtime.core.scheduler import ScheduledSeq, Scheduler
+from lmkiln.runtime.executors.base import Executor, SeqSlice
+from lmkiln.runtime.multimodal.feature_cache import FeatureCache
+from lmkiln.runtime.sampling.logits_processors import apply_logits_processors
+from lmkiln.runtime.sampling.logprobs import PendingScores
+from lmkiln.runtime.sampling.sampler import Sampler, upload
+
+
+@dataclass
+class _Step:
+    """Results that the device may still be working on."""
+
+    phase: str
+    requests: list[Request]  # those that it gives a token
+    on_device: Tensor | None = None
+    on_host: tuple[Tensor, Tensor] | None = None  # the tokens, and each row's largest logit
+    scores: PendingScores | None = None
+    prompt_scores: list[tuple[ScheduledSeq[Request], PendingScores]] = field(default_factory=list)
+    arrived: torch.cuda.Event | None = None
+
+
+class Loop:
+    """With `overlap`, a step is launched before the one before it is read, so the device never waits for Python.
+
+    Sampled tokens then feed the next step on the device. A request that stops early wastes one row of one step.
+    Only a step's sampling waits for that read, so penalties and grammars see every token, and cost no overlap.
+    """
+
+    def __init__(
+        self, executor: Executor, vocabulary: int, overlap: bool, features: FeatureCache | None = None
+    ) -> None:
+        plan = executor.plan
+        pages = BlockManager(executor.page_count)
+        self.scheduler = Scheduler[Request](pages, plan.page_size, plan.max_tokens, executor.max_sequences)
+        self.seconds = {"prefill": 0.0, "decode": 0.0}  # a step that holds any prompt counts as prefill
+        if features:
+            self.seconds["vision"] = 0.0
+        self._executor = executor
+        self._features = features
+        self._vocabulary = vocabulary  # ids from here on pad the embedding, and are never sampled
+        self._sampler = Sampler()
+        self._overlap = overlap
+        self._unread: _Step | None = None
+        self._clock = 0.0  # when the step that will be read next had the device to itself
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting or self._unread)
+
+    def add(self, request: Request) -> None:
+        self.scheduler.add(request)
+
+    def cancel(self, request: Request) -> None:
+        if request.finish_reason is None:
+            request.finish_reason = "cancelled"
+            self.scheduler.remove(request)
+
+    def step(self) -> list[Request]:
+        """Gives the requests that have gained a token, or have failed."""
+        try:
+            return self._step()
+        except BaseException:  # the scheduler has counted on this step, so its requests and pages are void
+            for request in self.scheduler.sequences:
+                self.cancel(request)
+            self.scheduler.pages.unpublish_all()
+            self._unread = None
+            raise
+
+    def _step(self) -> list[Request]:
+        if self._unread is None:
+            self._clock = time.perf_counter()
+        scheduled = self.scheduler.schedule()
+        logits = self._forward(scheduled) if scheduled else None
+        advanced = self._read()
+        if logits is not None:
+            self._unread = self._sample(scheduled, logits)
+        return advanced if self._overlap else self._read()
+
+    def _forward(self, scheduled: list[ScheduledSeq[Request]]) -> Tensor:
+        # A token that has not reached the host is the previous step's. Such requests are the oldest, so come first.
+        unseen = [entry.sequence for entry in scheduled if entry.end > len(entry.sequence.token_ids)]
+        seqs = [
+            SeqSlice(t.sequence.token_ids[t.start : t.end] or [0], t.start, t.sequence.pages, t.outputs)
+            for t in scheduled
+        ]
+        if self._features and any(t.sequence.images and t.start < t.sequence.prompt_length for t in scheduled):
+            rows = self._features.rows_for([(t.sequence.images, t.start, t.end) for t in scheduled])
+            seqs = [replace(seq, images=images) for seq, images in zip(seqs, rows, strict=True)]
+        return self._executor.forward(seqs, self._previous_tokens(unseen) if unseen else None)
+
+    def _previous_tokens(self, requests: list[Request]) -> Tensor:
+        previous = self._unread
+        assert previous is not None
+        assert previous.on_device is not None
+        if requests == previous.requests:
+            return previous.on_device
+        row_of = {request: row for row, request in enumerate(previous.requests)}
+        return previous.on_device[upload([row_of[request] for request in requests], torch.int64, self._executor.device)]
+
+    def _sample(self, scheduled: list[ScheduledSeq[Request]], logits: Tensor) -> _Step:
+        decoding = all(
+            entry.start >= entry.sequence.prompt_length and entry.end == entry.start + 1 for entry in scheduled
+        )
+        step = _Step("decode" if decoding else "prefill", [entry.sequence for entry in scheduled if entry.samples])
+        if not decoding and any(entry.scores for entry in scheduled):
+            logits = self._score_prompts(step, scheduled, logits)
+        if step.requests:
+            self._choose_tokens(step, logits)
+        if logits.is_cuda:
+            step.arrived = torch.cuda.current_stream().record_event()
+        return step
+
+    def _score_prompts(self, step: _Step, scheduled: list[ScheduledSeq[Request]], logits: Tensor) -> Tensor:
+        """Gives the rows that are left to sample."""
+        ends = list(itertools.accumulate(entry.outputs for entry in scheduled))
+        for entry, end in zip(scheduled, ends, strict=True):
+            if entry.scores and (following := entry.sequence.token_ids[entry.start + 1 : entry.end + 1]):
+                rows = range(end - entry.outputs, end)[: len(following)]
+                ids, alternatives = upload(following, torch.int64, logits.device), entry.sequence.sampling.logprobs or 0
+                step.prompt_scores.append((entry, PendingScores(logits, rows, ids, [alternatives] * len(rows))))
+        sampled = [end - 1 for entry, end in zip(scheduled, ends, strict=True) if entry.samples]
+        return logits[upload(sampled, torch.int64, logits.device)]
+
+    def _choose_tokens(self, step: _Step, logits: Tensor) -> None:
+        penalties, masks, alternatives = {}, {}, {}  # by row
+        for row, request in enumerate(step.requests):
+            if request.penalties is not None:
+                penalties[row] = request.penalties
+            if request.matcher is not None and request.finish_reason is None and (mask := request.matcher.mask()):
+                masks[row] = mask
+            if request.sampling.logprobs is not None:
+                alternatives[row] = request.sampling.logprobs
+        settings, draws = [r.sampling for r in step.requests], [r.random.random() for r in step.requests]
+        tokens, peaks = self._sampler.sample(
+            apply_logits_processors(logits, penalties, masks)[:, : self._vocabulary], settings, draws
+        )
+        step.on_device, step.on_host = tokens, (tokens.to("cpu", non_blocking=True), peaks.to("cpu", non_blocking=True))
+        if rows := list(alternatives):
+            chosen = tokens[upload(rows, torch.int64, tokens.device)]
+            step.scores = PendingScores(logits, rows, chosen, list(alternatives.values()))
+
+    def _read(self) -> list[Request]:
+        step, self._unread = self._unread, None
+        if step is None:
+            return []
+        if step.arrived is not None:
+            step.arrived.synchronize()
+        self._executor.confirm()
+        began, self._clock = self._clock, time.perf_counter()
+        if encoding := self._features.take_seconds() if self._features else 0.0:
+            self.seconds["vision"] += encoding
+        self.seconds[step.phase] += max(self._clock - began - encoding, 0.0)
+        for entry, pending in step.prompt_scores:  # a preempted prompt is scored again from its start
+            entry.sequence.prompt_scores[entry.start :] = pending.read()
+        if step.on_host is None:
+            return []
+
+        advanced, scores = [], iter(step.scores.read() if step.scores else ())
+        for request, token, peak in zip(step.requests, *(copy.tolist() for copy in step.on_host), strict=True):
+            score = None if request.sampling.logprobs is None else next(scores)
+            if request.finish_reason is None:
+                if score is not None:
+                    request.scores.append(score)
+                self._deliver(request, token, peak)
+                advanced.append(request)
+        return advanced
+
+    def _deliver(self, request: Request, token: int, peak: float) -> None:
+        try:
+            if not math.isfinite(peak):
+                key = self._executor.key
+                raise CheckError(f"The plan {key} gave NaN or infinite logits. {key.dtype} may overflow on this input.")
+            request.accept(token)
+        except Error as error:  # it is this request's alone
+            request.finish_reason, request.error = "error", error
+        if request.finish_reason is not None:
+            self.scheduler.remove(request)

@@ -1,0 +1,62 @@
+"""From what a user gives to checked token ids. The server does this in its HTTP process, away from the decode loop."""
+
+import functools
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from lmkiln.errors import UsageError
+from lmkiln.runtime.multimodal.inputs import PlacedImage
+from lmkiln.runtime.text.chat_template import Messages
+from lmkiln.runtime.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from lmkiln.runtime.multimodal.prompts import ImagePrompter
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    continued: bool  # the answer goes on with this text, rather than beginning a message of its own
+    images: Sequence[PlacedImage] = ()
+
+
+@dataclass(frozen=True)
+class Prompter:
+    tokenizer: Tokenizer | None
+    context: int
+    vocabulary: int
+    images: "ImagePrompter | None" = None
+
+    def continuation(self, prompt: str | Sequence[int]) -> Prompt:
+        """Special tokens count here, since whoever writes raw text writes the template too."""
+        ids = self.require_tokenizer().encode(prompt, limit=self.context) if isinstance(prompt, str) else prompt
+        return Prompt(self.checked_ids(ids, room=1), continued=True)
+
+    def chat(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> Prompt:
+        """`variables` are the template's, such as `tools`."""
+        encode = functools.partial(self.require_tokenizer().encode_chat, variables=variables, limit=self.context)
+        ids, images = self.images.encode(messages, encode, self.context) if self.images else (encode(messages), [])
+        return Prompt(self.checked_ids(ids, room=1), continued=False, images=images)
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UsageError("This artifact's model had no tokenizer.json, so it takes and gives only token ids.")
+        return self.tokenizer
+
+    def checked_ids(self, token_ids: Any, room: int) -> list[int]:
+        """`room` is how many tokens must still fit after them."""
+        ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        if not isinstance(ids, Sequence) or not all(issubclass(kind, numbers.Integral) for kind in set(map(type, ids))):
+            raise UsageError(f"A prompt is text or a list of token ids, not {token_ids!r:.60}.")
+        if not ids:
+            raise UsageError("The prompt is empty.")
+        if len(ids) + room > self.context:
+            raise UsageError(
+                f"The prompt has {len(ids)} tokens, but the context holds {self.context}"
+                f"{', the answer included' if room else ''}."
+            )
+        if stray := [token for token in ids if not 0 <= token < self.vocabulary]:
+            raise UsageError(f"The token id {stray[0]} is outside the model's vocabulary of {self.vocabulary}.")
+        return [int(token) for token in ids]

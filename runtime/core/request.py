@@ -1,0 +1,116 @@
+"""One prompt on its way to a completion."""
+
+import contextlib
+import functools
+import hashlib
+import random
+from array import array
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from lmkiln.errors import Error, UsageError
+from lmkiln.runtime.core.prompts import Prompt, Prompter
+from lmkiln.runtime.core.scheduler import SequenceState
+from lmkiln.runtime.multimodal.inputs import PlacedImage
+from lmkiln.runtime.sampling.grammar import GrammarCompiler, GrammarMatcher
+from lmkiln.runtime.sampling.logits_processors import Penalties
+from lmkiln.runtime.sampling.params import SamplingParams
+from lmkiln.runtime.sampling.scores import TokenScore
+from lmkiln.runtime.text.detokenizer import Detokenizer
+
+
+class Request(SequenceState):
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        sampling: SamplingParams,
+        context: int,
+        end_ids: Collection[int],
+        text: Detokenizer | None,
+        matcher: GrammarMatcher | None = None,
+        images: Sequence[PlacedImage] = (),
+        page_size: int | None = None,  # given, it shares pages with other requests
+    ) -> None:
+        super().__init__(length=len(prompt), max_length=min(context, len(prompt) + (sampling.max_tokens or context)))
+        self.token_ids = list(prompt)  # grows as sampled tokens reach the host
+        self.prompt_length = len(prompt)
+        self.images = images
+        self.sampling = sampling
+        self.random = random.Random(None if sampling.seed is None else int(sampling.seed) % 2**64)
+        self.text = text
+        self.matcher = matcher
+        self.scores: list[TokenScore] = []
+        self.prompt_scores: list[TokenScore] = []  # from its second token on
+        self.scoring = sampling.echo and sampling.logprobs is not None
+        self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
+        self.error: Error | None = None
+        self._end_ids = {*(() if sampling.ignore_eos else end_ids), *sampling.stop_token_ids}
+        adjusted = sampling.penalised or sampling.logit_bias or sampling.min_new_tokens
+        self.penalties = Penalties(sampling, prompt, self._end_ids) if adjusted else None
+        self._page_size = page_size
+        if page_size:
+            for end in range(page_size, len(prompt) + 1, page_size):
+                self._name_page(end - page_size, end)
+
+    def accept(self, token: int) -> None:
+        self.token_ids.append(token)
+        length, is_end = len(self.token_ids), token in self._end_ids
+        if self._page_size and length % self._page_size == 0:
+            self._name_page(length - self._page_size, length)
+        if self.penalties is not None:
+            self.penalties.count(token)
+        ended = is_end or (self.matcher is not None and self.matcher.completed_by(token))
+        full = length == self.max_length
+        if self.text is not None:
+            may_stop = length - self.prompt_length >= self.sampling.min_new_tokens
+            self.text.push([] if is_end else [token], last=ended or full, may_stop=may_stop)
+            ended = ended or self.text.stopped
+        if ended or full:
+            self.finish_reason = "stop" if ended else "length"
+
+    def _name_page(self, start: int, end: int) -> None:
+        """The hash is cryptographic and covers the key before it, so equal keys mean equal prefixes."""
+        key = hashlib.blake2b(self.page_keys[-1] if self.page_keys else bytes(32), digest_size=32)
+        key.update(array("i", self.token_ids[start:end]))
+        for image in self.images:  # the ids of an image's tokens say nothing of its content
+            if image.start < end and start < image.end:
+                key.update(image.digest)
+        self.page_keys.append(key.digest())
+
+
+@dataclass(frozen=True)
+class RequestMaker:
+    """Gives requests what they need of one model. Any thread may call it."""
+
+    prompter: Prompter
+    end_ids: tuple[int, ...]
+    page_size: int | None  # None turns prefix caching off
+
+    def make(self, prompt: Prompt, sampling: SamplingParams) -> list[Request]:
+        """One for each of `sampling.n`."""
+        ids, prompter = prompt.token_ids, self.prompter
+        sampling.require_within(prompter.vocabulary)
+        ends = [token for token in self.end_ids if token < prompter.vocabulary]
+        matcher = self._grammars.start(sampling.grammar, sampling.grammar_after) if sampling.grammar else None
+        requests = []
+        for choice in sampling.choices():
+            has_text = prompter.tokenizer is not None or choice.stop
+            text = (
+                Detokenizer(prompter.require_tokenizer(), ids if prompt.continued else [], choice) if has_text else None
+            )
+            own_matcher = matcher.copy() if matcher else None
+            requests.append(
+                Request(ids, choice, prompter.context, ends, text, own_matcher, prompt.images, self.page_size)
+            )
+        return requests
+
+    def warm_up(self) -> None:
+        """Does now what would otherwise hold up the loop at the first `response_format`."""
+        with contextlib.suppress(UsageError):  # that request will hear of it
+            _ = self._grammars
+
+    @functools.cached_property
+    def _grammars(self) -> GrammarCompiler:
+        if not self.end_ids:
+            raise UsageError("This model names no end token, which response_format needs.")
+        return GrammarCompiler(self.prompter.require_tokenizer(), self.prompter.vocabulary, self.end_ids)

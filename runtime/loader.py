@@ -1,0 +1,166 @@
+"""Picks the plan that fits this machine, loads it and checks it."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from lmkiln.artifacts.images import VISION_FILE
+from lmkiln.artifacts.manifest import PlanEntry
+from lmkiln.artifacts.plans import PlanKey
+from lmkiln.artifacts.probes import PROBES_FILE, decode_probes
+from lmkiln.artifacts.reader import Artifact
+from lmkiln.artifacts.text import TEXT_FILE, TOKENIZER_FILE, TextConfig
+from lmkiln.errors import UsageError
+from lmkiln.plugins.cuda.architectures import ARCHITECTURES
+from lmkiln.plugins.distributed.torchrun import torchrun_env
+from lmkiln.plugins.host_memory import free_memory
+from lmkiln.runtime.core.loop import Loop
+from lmkiln.runtime.distributed.executor import DistributedExecutor
+from lmkiln.runtime.distributed.worker import run_worker
+from lmkiln.runtime.executors.base import Executor, Limits
+from lmkiln.runtime.executors.registry import EXECUTORS, open_executor, unsupported_reason
+from lmkiln.runtime.probes import replay_probes
+from lmkiln.runtime.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from lmkiln.runtime.multimodal.loader import Vision
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    executor: Executor
+    text: TextConfig
+    tokenizer: Tokenizer | None
+    vision: "Vision | None" = None
+
+    def new_loop(self) -> Loop:
+        vocabulary = self.executor.artifact.manifest.dimensions.vocabulary
+        known = min(vocabulary, self.tokenizer.size) if self.tokenizer else vocabulary
+        features = self.vision.features if self.vision else None
+        return Loop(self.executor, known, overlap=self.executor.device.type == "cuda", features=features)
+
+    def close(self) -> None:
+        self.executor.close()
+        if self.vision:
+            self.vision.close()
+
+
+def load_model(
+    folder: Path,
+    target: str = "auto",
+    tp: int | None = None,
+    kv_bits: int | None = None,
+    limits: Limits | None = None,
+    image_hosts: Sequence[str] = (),
+    max_tiles: int | None = None,
+) -> LoadedModel:
+    """Where torchrun's ranks share the plan, it returns on rank 0 alone. The others follow, and exit when that does."""
+    env = torchrun_env(tp)
+    if env and tp is None and all(plan.key.tp != env.size for plan in Artifact(folder).manifest.plans):
+        log.warning("%s has no plan for %d ranks, so each of torchrun's runs it alone.", folder, env.size)
+        env = None
+    if env and env.rank > 0:
+        run_worker(env, folder)
+    artifact = Artifact(folder)
+    artifact.check_sizes()
+    if artifact.manifest.source.random_weights:
+        log.warning("%s has random weights: it is for timing and sizing, and its output means nothing.", folder)
+    entry = _choose_plan(artifact, target, env.size if env else tp, kv_bits)
+    _require_host_memory(artifact, entry.key)
+    if warning := artifact.manifest.kv_warning(entry.key.kv_bits):
+        log.warning("%s", warning)
+    text, tokenizer = read_text_parts(artifact)
+    probes = decode_probes(artifact.read(PROBES_FILE), entry.key.kv_bits)
+    try:
+        with contextlib.ExitStack() as on_failure:
+            # First, because the KV cache takes its share of the memory that is left.
+            if vision := _open_vision(artifact, entry, tokenizer, image_hosts, max_tiles):
+                on_failure.callback(vision.close)
+            executor = _open(artifact, entry, limits or Limits())
+            on_failure.callback(executor.close)
+            error = replay_probes(executor, probes, entry.probe_tolerance)
+            if vision:
+                vision.check(executor, entry)
+            executor.after_probes()
+            on_failure.pop_all()
+    except torch.OutOfMemoryError:
+        size = f"{artifact.weight_bytes / 1e9:.1f} GB"
+        raise UsageError(f"The GPU has too little free memory for {folder}, whose weights take {size}.") from None
+    log.info("Loaded %s on %s. Its probes pass, off by %s.", entry.key, executor.place, error)
+    return LoadedModel(executor, text, tokenizer, vision)
+
+
+def read_text_parts(artifact: Artifact) -> tuple[TextConfig, Tokenizer | None]:
+    text = artifact.record(TextConfig, TEXT_FILE)
+    return text, Tokenizer(artifact.read(TOKENIZER_FILE), text) if TOKENIZER_FILE in artifact.manifest.files else None
+
+
+def _require_host_memory(artifact: Artifact, key: PlanKey) -> None:
+    """ONNX Runtime copies the weights, and a host that runs out of memory kills the process without a word."""
+    least = artifact.weight_bytes // key.tp // (1 if key.dtype == "float32" else 2)
+    if key.target == "onnx" and least > (free := free_memory()):
+        raise UsageError(
+            f"This machine has too little free memory for {artifact.folder}: {free / 1e9:.1f} GB, and the weights "
+            f"take at least {least / 1e9:.1f} GB."
+        )
+
+
+def _open(artifact: Artifact, entry: PlanEntry, limits: Limits) -> Executor:
+    if entry.key.tp > 1:
+        return DistributedExecutor(artifact, entry, limits)
+    return open_executor(artifact, entry, limits, group=None)
+
+
+def _open_vision(
+    artifact: Artifact, entry: PlanEntry, tokenizer: Tokenizer | None, hosts: Sequence[str], max_tiles: int | None
+) -> "Vision | None":
+    if VISION_FILE in artifact.manifest.files:
+        from lmkiln.runtime.multimodal.loader import load_vision  # text models do without Pillow
+
+        return load_vision(artifact, entry, tokenizer, hosts, max_tiles)
+    if hosts or max_tiles is not None:
+        raise UsageError(f"{'--image-host' if hosts else '--max-tiles'} has no effect: this model takes no images.")
+    return None
+
+
+def _choose_plan(artifact: Artifact, target: str, tp: int | None, kv_bits: int | None) -> PlanEntry:
+    plans = artifact.manifest.plans
+    wanted = {"target": None if target == "auto" else target, "tp": tp, "kv_bits": kv_bits}
+    wanted = {name: value for name, value in wanted.items() if value is not None}
+    matching = [plan for plan in plans if all(getattr(plan.key, name) == value for name, value in wanted.items())]
+    if not matching:
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in wanted.items())
+        held, adding = ", ".join(str(plan.key) for plan in plans), f"lmkiln compile {artifact.folder} {flags}"
+        raise UsageError(f"{artifact.folder} has no plan for {flags}. It has: {held}. `{adding}` adds plans.")
+
+    obstacles: dict[PlanKey, str] = {}
+    for entry in sorted(matching, key=_preference):
+        if (reason := unsupported_reason(entry)) is None:
+            if passed_over := {key: reason for key, reason in obstacles.items() if key.target != entry.key.target}:
+                log.warning("Using %s, because %s.", entry.key, _explain(passed_over))
+            return entry
+        obstacles[entry.key] = reason.rstrip(".")
+    remedy = f"Put that right (see `lmkiln doctor`), or add plans for this machine: `lmkiln compile {artifact.folder}`."
+    raise UsageError(f"No plan of {artifact.folder} fits this machine. {_explain(obstacles)}. {remedy}")
+
+
+def _explain(obstacles: dict[PlanKey, str]) -> str:
+    """Each reason once, since a fleet's artifact has dozens of plans."""
+    clauses = []
+    for reason in dict.fromkeys(obstacles.values()):
+        first, *others = (key for key in obstacles if obstacles[key] == reason)
+        clauses.append(f"{first}{f' and {len(others)} more' if others else ''} cannot run: {reason}")
+    return "; ".join(clauses)
+
+
+def _preference(entry: PlanEntry) -> tuple[int, ...]:
+    key = entry.key
+    rank = [*EXECUTORS, key.kind].index(key.kind)
+    return rank, key.tp, -key.kv_bits, -(ARCHITECTURES[key.arch].number if key.arch in ARCHITECTURES else 0)

@@ -1,0 +1,137 @@
+"""The engine's side of the server: it steps the loop, and between steps takes requests in and sends tokens out."""
+
+import contextlib
+import functools
+import logging
+import queue
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from lmkiln.errors import Error, UsageError
+from lmkiln.runtime.core.request import Request, RequestMaker
+from lmkiln.runtime.loader import LoadedModel
+from lmkiln.runtime.server.ipc import Channel, EngineStats, Listening, Refusal, Release, Report, Submit, Token
+
+log = logging.getLogger(__name__)
+
+_IDLE_CHECK = 1.0  # seconds
+
+
+class Worker:
+    def __init__(self, model: LoadedModel, maker: RequestMaker, channel: Channel, on_ready: Callable[[], None]) -> None:
+        self._model = model
+        self._loop = model.new_loop()
+        self._maker = maker
+        self._channel = channel
+        self._on_ready = on_ready
+        self._chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # for the loop's thread
+        self._grammars = ThreadPoolExecutor(1, "grammars")  # one can take a second, and others should not wait for it
+        self._wanted: set[int] = set()  # tickets
+        self._requests: dict[int, list[Request]] = {}  # by ticket
+        self._addresses: dict[Request, tuple[int, int]] = {}  # ticket and choice
+        self._counts = Counter(prompt_tokens=0, cached_prompt_tokens=0, generated_tokens=0)
+
+    def run(self) -> None:
+        """Returns when the HTTP process has gone, and raises if the executor fails."""
+        self._channel.start(self._receive)
+        advanced: list[Request] = []
+        try:
+            while True:
+                self._report(advanced)
+                if not self._do_chores():
+                    return
+                advanced = self._loop.step()
+        finally:
+            self._grammars.shutdown(wait=False, cancel_futures=True)
+
+    def _do_chores(self) -> bool:
+        """Says whether to go on. With nothing to run, it waits for a chore."""
+        wait = not self._loop.busy
+        if wait:
+            self._model.executor.confirm()
+        with contextlib.suppress(queue.Empty):
+            while chore := self._chores.get(wait, _IDLE_CHECK):
+                chore()
+                wait = False
+            return False
+        return True
+
+    def _receive(self, message: Submit | Release | Listening | None) -> None:
+        """On the channel's thread."""
+        match message:
+            case Submit():
+                self._wanted.add(message.ticket)
+                if message.sampling.grammar:
+                    self._grammars.submit(self._make, message)
+                else:
+                    self._make(message)
+            case Release():
+                self._wanted.discard(message.ticket)
+                self._chores.put(functools.partial(self._release, message.ticket))
+            case Listening():
+                self._chores.put(self._on_ready)
+            case None:
+                self._chores.put(None)
+
+    def _make(self, order: Submit) -> None:
+        try:
+            requests = [request for prompt in order.prompts for request in self._maker.make(prompt, order.sampling)]
+        except Exception as error:  # otherwise its client would wait for ever
+            self._refuse(order.ticket, error)
+        else:
+            self._chores.put(functools.partial(self._add, order.ticket, requests))
+
+    def _add(self, ticket: int, requests: list[Request]) -> None:
+        if ticket in self._wanted:
+            self._requests[ticket] = requests
+            for choice, request in enumerate(requests):
+                self._addresses[request] = ticket, choice
+                self._loop.add(request)
+
+    def _release(self, ticket: int) -> None:
+        for request in self._requests.pop(ticket, []):
+            self._loop.cancel(request)
+            del self._addresses[request]
+
+    def _refuse(self, ticket: int, error: Exception) -> None:
+        users_fault = isinstance(error, UsageError)
+        if not users_fault:
+            log.error("A request failed: %s", error, exc_info=None if isinstance(error, Error) else error)
+        self._channel.send(Refusal(ticket, str(error), users_fault))
+
+    def _report(self, advanced: list[Request]) -> None:
+        tokens = []
+        for request in advanced:
+            if request.error is None:
+                tokens.append(self._newest_token(request))
+            else:
+                self._refuse(self._addresses[request][0], request.error)
+        self._counts["generated_tokens"] += len(tokens)
+        self._channel.send(Report(tokens, self._stats()))
+
+    def _newest_token(self, request: Request) -> Token:
+        is_first, cached = len(request.token_ids) == request.prompt_length + 1, request.reused or 0
+        if is_first:
+            self._counts.update(prompt_tokens=request.prompt_length, cached_prompt_tokens=cached)
+        return Token(
+            *self._addresses[request],
+            request.token_ids[-1],
+            request.text.take() if request.text else "",
+            request.scores.pop() if request.scores else None,
+            request.finish_reason,
+            cached,
+            request.prompt_scores if is_first else None,
+        )
+
+    def _stats(self) -> EngineStats:
+        scheduler, pages = self._loop.scheduler, self._loop.scheduler.pages
+        tiles = {"vision_tiles": self._model.vision.features.tiles_encoded} if self._model.vision else {}
+        return EngineStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages=pages.count,
+            pages_used=pages.count - pages.free,
+            counts={**self._counts, "preemptions": scheduler.preemptions, **tiles},
+            seconds=dict(self._loop.seconds),
+        )

@@ -1,0 +1,146 @@
+"""Real TensorRT-RTX builds, with no GPU."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+import lmkiln
+from lmkiln.artifacts.reader import Artifact
+from lmkiln.compiler.backends.tensorrt import backend as backend
+from lmkiln.plugins.cuda import architectures
+from lmkiln.plugins.tensorrt import builder
+from lmkiln.plugins.tensorrt.spec import PluginSpec
+from tests.conftest import QUICK_AWQ
+from tests.support import checkpoints, models
+
+CARDS = ["sm_75", "sm_86", "sm_120"]
+
+
+def build(model, output, arch="sm_86", kv_bits=16, **options):
+    return lmkiln.compile(model, output, target="tensorrt", arch=arch, kv_bits=kv_bits, **options)
+
+
+@pytest.mark.parametrize("no_plugins", [False, True], ids=["plugins", "no-plugins"])
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_both_forms_for_every_family(rtx_with_plugins, tmp_path, family, no_plugins):
+    model = models.make_model(tmp_path / "model", family, num_hidden_layers=1, intermediate_size=128)
+    cards = CARDS if family == "qwen3" else ["sm_86"]  # Qwen3 has the most ops
+    artifact = Artifact(build(model, tmp_path / "out", arch=cards, no_plugins=no_plugins, **QUICK_AWQ))
+    assert [plan.key.arch for plan in artifact.manifest.plans] == cards
+    for plan in artifact.manifest.plans:
+        ours = {name: count for name, count in plan.ops.items() if "W4A16" in name or "Attention" in name}
+        assert ours == ({} if no_plugins else {"W4A16Linear": 3, "W4A16SwiGLU": 1, "RotaryPagedAttention": 1})
+        assert plan.ops.get("DequantizeLinear", 0) == 4 * (no_plugins and plan.key.arch != "sm_75")
+        # Each plugin wrote its field into the engine, and the other form holds nothing of ours.
+        assert artifact.read(plan.key.path("model.engine")).count(b'"input_types"') >= sum(ours.values())
+        assert (b'"input_types"' in artifact.read(plan.key.path("model.engine"))) != no_plugins
+
+
+@pytest.mark.parametrize(
+    ("no_plugins", "arch"),
+    [(False, "sm_86"), (True, "sm_86"), (True, "sm_75")],
+    ids=["plugins", "no-plugins", "turing"],
+)
+def test_int8_linears_with_a_quantised_cache(rtx_with_plugins, tmp_path, no_plugins, arch):
+    model = checkpoints.make_quantised(tmp_path / "model", "w8a8", num_hidden_layers=1, intermediate_size=128)
+    plans = Artifact(build(model, tmp_path / "out", arch, [8, 4], no_plugins=no_plugins)).manifest.plans
+    assert [plan.key.kv_bits for plan in plans] == [8, 4]
+    for plan in plans:
+        assert (plan.ops.get("W8A8Linear"), plan.ops.get("W8A8SwiGLU")) == ((None, None) if no_plugins else (3, 1))
+
+
+def test_an_engine_for_each_rank_holds_the_collectives(rtx_with_plugins, tmp_path):
+    model = models.make_model(tmp_path / "model", "qwen3", num_hidden_layers=1)
+    artifact = Artifact(build(model, tmp_path / "out", tp=2, dtype="bfloat16"))
+    [plan] = artifact.manifest.plans
+    assert (plan.ops["AllReduce"], plan.ops["AllGather"]) == (3, 1)
+    for rank in (0, 1):
+        assert b'"widths": [144, 157]' in artifact.read(plan.key.path("model.engine", rank))
+    with pytest.raises(lmkiln.UsageError, match="no collectives, so --no-plugins takes only --tp 1"):
+        build(model, tmp_path / "out", tp=2, no_plugins=True)
+
+
+def altering_the_network(monkeypatch, alter):
+    def build_altered(library, job, folder, progress):
+        network = onnx.load(folder / builder.ONNX_NAME)
+        alter(network)
+        onnx.save(network, folder / builder.ONNX_NAME)
+        return builder.build_engine(library, job, folder, progress)
+
+    monkeypatch.setattr(backend, "build_engine", build_altered)
+
+
+def first_plugin(network):
+    return next(node for node in network.graph.node if node.domain)
+
+
+def test_a_node_that_did_not_become_a_plugin_fails_the_build(rtx_with_plugins, checkpoint, tmp_path, monkeypatch):
+    def make_standard(network):
+        node = first_plugin(network)
+        first_half = onnx.helper.make_node(
+            "Split", node.input[:1], [node.output[0], "rest"], node.name, axis=1, num_outputs=2
+        )
+        network.graph.node.append(onnx.helper.make_node("Identity", node.input[1:2], node.output[1:]))
+        node.CopyFrom(first_half)
+
+    model = models.make_model(tmp_path / "model", "llama", num_hidden_layers=1)
+    altering_the_network(monkeypatch, make_standard)
+    with pytest.raises(lmkiln.CheckError, match=r"did not make a plugin of layers\.0\.attention"):
+        build(model, tmp_path / "out")
+
+
+def test_a_plugins_own_error_reaches_the_caller(rtx_with_plugins, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        PluginSpec, "encode", lambda spec: json.dumps(dataclasses.asdict(spec) | {"version": 9}).encode()
+    )
+    with pytest.raises(lmkiln.CheckError, match="plugins have version 9; this lmkiln reads 1"):
+        build(checkpoint(), tmp_path)
+
+
+def test_the_builders_own_words_reach_the_caller(rtx, checkpoint, tmp_path, monkeypatch):
+    altering_the_network(monkeypatch, lambda network: setattr(network.graph.node[0], "op_type", "NoSuchOp"))
+    with pytest.raises(lmkiln.CheckError, match=r"could not read the network: .*NoSuchOp"):
+        build(checkpoint(), tmp_path, no_plugins=True)
+
+
+def test_a_crash_in_the_library_is_a_message(rtx, checkpoint, tmp_path, monkeypatch):
+    crash = [sys.executable, "-c", "import os, sys; print('last words', file=sys.stderr, flush=True); os.abort()"]
+    start = subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda command, **options: start(crash, cwd=tmp_path, **options))
+    with pytest.raises(
+        lmkiln.CheckError, match=r"crashed \(SIGABRT\) while building the engine for sm_86\. last words"
+    ):
+        build(checkpoint(), tmp_path / "out", no_plugins=True)
+
+
+@pytest.mark.parametrize("arch", ["sm_70", "sm_90"])
+def test_an_architecture_that_the_library_lacks_is_refused(rtx, checkpoint, tmp_path, arch):
+    with pytest.raises(
+        lmkiln.UsageError, match={"sm_70": "dropped sm_70", "sm_90": "`tensorrt` extra.*--target cuda"}[arch]
+    ):
+        lmkiln.compile(checkpoint(), tmp_path, target="tensorrt", arch=arch)
+
+
+def test_the_wrong_card_or_version_at_load(rtx, checkpoint, tmp_path, monkeypatch, caplog):
+    lmkiln.compile(checkpoint(), tmp_path, target=["tensorrt", "onnx"], arch="sm_86", kv_bits=16, no_plugins=True)
+    monkeypatch.setattr(architectures, "local_gpu", lambda: architectures.Gpu("L4", 89, 99 * 1024))
+    with pytest.raises(lmkiln.UsageError, match=r"built for sm_86, and this GPU is L4 \(sm_89\)"):
+        lmkiln.load(tmp_path, target="tensorrt")
+    monkeypatch.setattr(architectures, "local_gpu", lambda: architectures.Gpu("A10", 86, 99 * 1024))
+    monkeypatch.setattr(rtx, "version", "9.9")
+    lmkiln.load(tmp_path).close()
+    assert "Using onnx" in caplog.text
+    assert "this machine has tensorrt-rtx 9.9" in caplog.text
+
+
+def test_llama_3_8b_builds_from_its_shapes_alone(rtx_with_plugins):
+    output = subprocess.run(
+        [sys.executable, "-m", "benchmarks.tensorrt_build"], capture_output=True, text=True, check=True
+    )
+    figures = json.loads(output.stdout)
+    assert [figures["ops"][name] for name in ("W4A16Linear", "W4A16SwiGLU", "RotaryPagedAttention")] == [96, 32, 32]
+    assert figures["peak_gb"] < 2

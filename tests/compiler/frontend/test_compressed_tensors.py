@@ -1,0 +1,114 @@
+"""Checkpoints that the compressed-tensors library writes, against its own reading of them."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from lmkiln.source import SourceModel
+from tests.support import models
+from tests.support.frontend import CPU, assert_matches_transformers, graph_of, ops_of, refusal
+
+O_PROJ = "model.layers.0.self_attn.o_proj"
+W4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+W8 = {"num_bits": 8, "type": "int", "strategy": "channel"}
+A8 = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
+
+
+def compressed(source, folder, groups, ignore=("lm_head",)):
+    """Quantised and saved by the compressed-tensors library, whose own decompression makes the float twin."""
+    library = pytest.importorskip("compressed_tensors")
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=list(ignore)))
+    schemes = {name: each.quantization_scheme for name, each in model.named_modules() if hasattr(each, "weight_scale")}
+    for name, scheme in schemes.items():
+        linear = model.get_submodule(name)
+        members = linear.weight.data.view(*linear.weight_scale.shape, -1)
+        scale, zero = calculate_qparams(members.amin(-1), members.amax(-1), scheme.weights)
+        linear.weight_scale.data.copy_(scale)
+        linear.weight_zero_point.data.copy_(zero)
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    models.write_weights(shutil.copytree(source, folder), model.state_dict())
+    compressor.update_config(folder)
+
+    compressor.decompress_model(model)
+    twin = shutil.copytree(source, folder / models.ORACLE)
+    models.write_weights(twin, {name: model.state_dict()[name].contiguous() for name in models.read_weights(source)})
+    (twin / models.ROUNDED).write_text(json.dumps([name for name, each in schemes.items() if each.input_activations]))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "group",
+    [
+        {"weights": W4},
+        {"weights": W4 | {"symmetric": False, "group_size": 64, "actorder": "weight"}},
+        {"weights": W4 | {"symmetric": False, "strategy": "channel", "group_size": None}},
+        {"weights": W8, "input_activations": A8},
+        {"weights": W8 | {"strategy": "tensor"}, "input_activations": A8},
+    ],
+)
+@pytest.mark.parametrize("ignore", [["lm_head"], ["re:.*v_proj"]])
+def test_compressed_tensors(checkpoint, tmp_path, group, ignore):
+    folder = compressed(checkpoint(), tmp_path / "model", {"group_0": group | {"targets": ["Linear"]}}, ignore)
+    assert_matches_transformers(folder)
+    assert ops_of(graph_of(folder)) == ops_of(SourceModel.open(str(folder)).graph(True, CPU))
+
+
+def test_compressed_tensors_of_two_kinds_under_the_older_key(checkpoint, tmp_path):
+    groups = {
+        "group_0": {"targets": ["Linear"], "weights": W4},
+        "group_1": {"targets": ["re:.*(down|q)_proj"], "weights": W8, "input_activations": A8},
+    }
+    folder = compressed(checkpoint(), tmp_path / "model", groups)
+    declared = json.loads((folder / "config.json").read_text())["quantization_config"]
+    models.edit_json(folder / "config.json", quantization_config=None, compression_config=declared)
+    assert_matches_transformers(folder)
+
+
+def test_compressed_tensors_with_scattered_groups(checkpoint, tmp_path):
+    """The library no longer writes these, so its file is rewritten: columns move, and `weight_g_idx` follows them."""
+    folder = compressed(checkpoint(), tmp_path / "model", {"group_0": {"targets": ["Linear"], "weights": W4}})
+    words = torch.randperm(16, generator=torch.Generator().manual_seed(0))
+    columns = (8 * words[:, None] + torch.arange(8)).flatten()
+    packed, weight = f"{O_PROJ}.weight_packed", f"{O_PROJ}.weight"
+    models.edit_weights(
+        folder, lambda t: t.update({packed: t[packed][:, words], f"{weight}_g_idx": columns.int() // 32})
+    )
+    models.edit_weights(folder / models.ORACLE, lambda t: t.update({weight: t[weight][:, columns]}))
+    assert_matches_transformers(folder)
+
+
+def test_static_activation_scales_are_set_aside_openly(checkpoint, tmp_path, caplog):
+    group = {"targets": ["Linear"], "weights": W8, "input_activations": A8 | {"strategy": "tensor", "dynamic": False}}
+    assert_matches_transformers(compressed(checkpoint(), tmp_path / "model", {"group_0": group}))
+    assert "scales each token by its own peak" in caplog.text
+
+
+def compressed_settings(weights, inputs=None, **others):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, **others}
+
+
+@pytest.mark.parametrize(
+    ("declared", "expected"),
+    [
+        (compressed_settings(W8 | {"type": "float"}, A8 | {"type": "float"}), "W(FP8)A(FP8)"),
+        (compressed_settings(W8), "W8A16"),
+        (compressed_settings(W4, A8), "W4A8"),
+        (compressed_settings(W8 | {"symmetric": False}, A8), "symmetric to false"),
+        (compressed_settings(W4, format="marlin-24"), "marlin-24"),
+        (compressed_settings(W4, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
+        (compressed_settings(W4, transform_config={"config_groups": {"u": {}}}), "transform_config"),
+        (compressed_settings(W4, kv_cache_scheme=W8), "kv_cache_scheme"),
+    ],
+)
+def test_kinds_that_are_refused_by_name(model, declared, expected):
+    models.edit_json(model / "config.json", quantization_config=declared)
+    assert expected in refusal(model)

@@ -1,0 +1,158 @@
+"""The frontend and the reference evaluator against transformers, and what the frontend refuses."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from lmkiln.source import SourceModel
+from tests.support import models
+from tests.support.frontend import assert_matches_transformers, refusal
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
+ALTERNATING = ["sliding_attention", "full_attention"]
+
+
+def config_of(folder):
+    return SourceModel.open(str(folder)).config
+
+
+@pytest.mark.parametrize("family", models.ALL_FAMILIES)
+def test_each_family(checkpoint, family):
+    assert_matches_transformers(checkpoint(family))
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"rope_theta": 500, "rope_scaling": None},
+        {"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 4.0}},
+        {"rope_theta": 500, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500, **LLAMA3}},
+        {"rope_theta": 500, "rope_scaling": {"type": "dynamic", "factor": 2.0}},
+        {"rope_theta": 500, "rope_scaling": {"type": "yarn", **YARN}},
+        {"rope_scaling": {"type": "yarn", "factor": 2}},
+        {"rope_scaling": {"type": "yarn", **YARN}, "original_max_position_embeddings": 64},
+        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500, **YARN, "factor": None}},
+        {"rope_parameters": {"rope_type": "yarn", **YARN, "attention_factor": 1.3, "truncate": False}},
+        {"rope_parameters": {"rope_type": "yarn", **YARN, "mscale": 2.0, "mscale_all_dim": 0.7, "beta_fast": 8.0}},
+    ],
+)
+def test_rope_in_old_and_new_spellings(model, spelling):
+    config = json.loads((model / "config.json").read_text())
+    del config["rope_parameters"]
+    (model / "config.json").write_text(json.dumps(config | spelling))
+    assert_matches_transformers(model)
+
+
+def test_what_scaling_does_to_the_context(model, caplog):
+    models.edit_json(model / "config.json", rope_scaling={"type": "yarn", **YARN})
+    assert config_of(model).context == 512
+    models.edit_json(model / "config.json", rope_scaling={"type": "dynamic", "factor": 4.0})
+    assert config_of(model).context == 320
+    assert "capped there, at 320 tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "windows"),
+    [
+        ("mistral", {"sliding_window": None}, (0, 0)),
+        ("mistral", {"sliding_window": 320}, (0, 0)),
+        ("mistral", {"layer_types": ALTERNATING, "head_dim": 32}, (24, 0)),
+        ("mistral", {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}, (24, 24)),
+        ("qwen2", {"sliding_window": 9, "max_window_layers": 0, "layer_types": None}, (0, 0)),
+        (
+            "qwen2",
+            {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "layer_types": None},
+            (0, 9),
+        ),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 9, "layer_types": ALTERNATING}, (9, 0)),
+    ],
+)
+def test_sliding_windows(checkpoint, tmp_path, family, changes, windows):
+    model = shutil.copytree(checkpoint(family), tmp_path / "model")
+    models.edit_json(model / "config.json", **changes)
+    assert config_of(model).windows == windows
+    assert_matches_transformers(model)
+
+
+def test_shards_with_plain_heads_and_no_biases(tmp_path):
+    settings = {"attention_bias": False, "mlp_bias": False, "num_key_value_heads": 4, "head_dim": 48}
+    assert_matches_transformers(models.make_model(tmp_path, "llama", shard_size="200KB", **settings))
+
+
+def test_a_tied_head_that_is_stored_and_differs_is_used(model):
+    models.edit_json(model / "config.json", tie_word_embeddings=True)
+    assert_matches_transformers(model)
+
+
+def test_old_rotary_buffers_are_no_error(model):
+    models.edit_weights(model, lambda w: w.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16)}))
+    assert_matches_transformers(model)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "Supported: LlamaForCausalLM"),
+        ({"hidden_act": "gelu"}, 'hidden_act to "gelu"'),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1}}, "rope_theta to 1"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ALTERNATING}, "layer_types"),
+        ({"layer_types": ["full_attention"]}, "has 2 layers, but its layer_types lists 1"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 500}}}, "rope_parameters"),
+        (
+            {"model_type": "mixtral", "architectures": None, "num_local_experts": 8},
+            "mixture-of-experts architecture mixtral",
+        ),
+        ({"hidden_size": "128"}, "must be a positive integer"),
+        ({"vocab_size": None}, "lacks vocab_size"),
+        ({"num_key_value_heads": 3}, "do not divide"),
+        ({"intermediate_size": 64}, "is [192, 128], but config.json calls for [64, 128]"),
+        ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
+        ({"mlp_bias": False}, "holds the weight model.layers.0.mlp.down_proj.bias and 5 more"),
+    ],
+)
+def test_a_config_that_is_wrong_or_not_implemented(model, changes, expected):
+    models.edit_json(model / "config.json", **changes)
+    assert expected in refusal(model)
+
+
+def test_a_missing_weight(model):
+    models.edit_weights(model, lambda weights: weights.pop("model.norm.weight"))
+    assert "lacks the weight model.norm.weight" in refusal(model)
+
+
+def test_a_nan_weight(model):
+    models.edit_weights(model, lambda weights: weights["model.layers.1.mlp.up_proj.weight"][3].fill_(torch.nan))
+    assert "layers.1.gate_up.weight holds NaN" in refusal(model)
+
+
+def test_float16_overflow_names_the_layer(model):
+    models.edit_weights(model, lambda weights: weights["model.layers.1.mlp.down_proj.weight"].mul_(1e5))
+    assert "layers.1.down overflows float16" in refusal(model, dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"quant": "awq", "group_size": 128}, "Use --group-size 64 or 32"),
+        ({"quant": "gguf"}, "Choose from"),
+        ({"group_size": 64}, "no effect without --quant awq"),
+        ({"target": "tpu"}, "no target 'tpu'"),
+        ({"dtype": "bfloat16"}, "onnx target has no --dtype bfloat16"),
+        ({"target": "cuda", "arch": "sm_75", "dtype": "bfloat16"}, "cuda (sm_75) target has no --dtype bfloat16"),
+        ({"target": "cuda", "arch": "sm_61"}, "no --arch sm_61"),
+        ({"arch": "sm_86"}, "does not take"),
+        ({"no_plugins": True}, "no effect without --target tensorrt"),
+        ({"session_len": 10_000}, "the model's context, 320"),
+        ({"quant": "awq", "calib": "no-such-file.txt"}, "Cannot read the text"),
+    ],
+)
+def test_options_that_cannot_be_met(model, options, expected):
+    assert expected in refusal(model, **options)

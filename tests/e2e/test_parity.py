@@ -1,0 +1,62 @@
+"""Every family, quantisation, KV precision and target against transformers, over prefill and decode."""
+
+import itertools
+
+import pytest
+
+from lmkiln.compiler.ir.kv import KV_BITS
+from tests.support import checkpoints, models
+from tests.support.devices import EMULATED_AMPERE, EMULATED_HOPPER, GPU, OLDER
+from tests.support.parity import check_parity
+
+CASES = list(itertools.product(models.ALL_FAMILIES, ["none", "awq", "smoothquant", "gptq_act_order"]))
+IMPORTED = {"gptq_act_order": {}, "w8a8": {"floats": ["k_proj"], "head": True}}
+
+
+@pytest.fixture
+def check(checkpoint, tmp_path):
+    def run(family, quant, dtype, kv_bits, **options):
+        source = checkpoint(family)
+        if quant in IMPORTED:
+            source, quant = checkpoints.make_quantised(tmp_path / "model", quant, family, **IMPORTED[quant]), "none"
+        check_parity(source, tmp_path / "out", quant, dtype, kv_bits, **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("family", "quant", "dtype"),
+    [
+        *((family, quant, "float32") for family, quant in CASES),
+        *((family, quant, "float16") for family in ("llama", "qwen2", "qwen3") for quant in ("none", "awq")),
+        ("mistral", "smoothquant", "float16"),
+        ("internlm2", "gptq_act_order", "float16"),
+        ("llama", "w8a8", "float16"),
+    ],
+)
+def test_onnx(check, family, quant, dtype):
+    check(family, quant, dtype, KV_BITS, target="onnx")
+
+
+@pytest.mark.parametrize(
+    ("card", "family", "quant", "dtype", "kv_bits"),
+    [
+        *(GPU.param(family, quant, "float16", KV_BITS) for family, quant in [*CASES, ("llama", "w8a8")]),
+        *(GPU.param(family, quant, "bfloat16", (16,)) for family, quant in CASES),
+        *(card.param("qwen3", "awq", "float16", KV_BITS) for card in OLDER),
+        EMULATED_HOPPER.param("llama", "awq", "float16", (16,)),
+        EMULATED_HOPPER.param("qwen2", "none", "float16", (16,)),
+        EMULATED_AMPERE.param("qwen3", "none", "bfloat16", (16,)),
+        EMULATED_AMPERE.param("mistral", "gptq_act_order", "float16", (4,)),
+    ],
+)
+def test_cuda(check, monkeypatch, card, family, quant, dtype, kv_bits):
+    architecture, _ = card.enter(monkeypatch)
+    check(family, quant, dtype, kv_bits, target="cuda", arch=architecture.name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "kv_bits"), [("float16", KV_BITS), ("bfloat16", (16,))])
+def test_cuda_with_the_heads_of_large_models(tmp_path, dtype, kv_bits):
+    model = models.make_model(tmp_path / "model", "qwen3", head_dim=128)
+    check_parity(model, tmp_path / "out", "none", dtype, kv_bits, target="cuda")

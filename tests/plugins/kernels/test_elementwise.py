@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from lmkiln.compiler.ir import fused, ops
+from lmkiln.plugins.ops import elementwise
+from tests.plugins.kernels.bench import everywhere, reference
+
+
+@everywhere
+@pytest.mark.parametrize("width", [8, 2312])
+def test_row_kernels(bench, width):
+    x, y, gain, wide = bench.random(5, width), bench.random(5, width), bench.random(width), bench.random(5, 2 * width)
+    order = bench.integers(torch.randperm(2 * width)[:width].tolist())
+    for routine, op, inputs in [
+        (elementwise.gather(bench.kernels, width), ops.Gather(), [x, bench.integers([4, 0, 4])]),
+        (elementwise.permute(bench.kernels, 2 * width, width), ops.Permute(), [wide, order]),
+        (elementwise.concat(bench.kernels, [width, 2 * width, width]), ops.Concat(), [x, wide, y]),
+        (elementwise.swiglu(bench.kernels, width), ops.SwiGLU(), [wide]),
+        (elementwise.rms_norm(bench.kernels, width, 0.5, add=False), ops.RMSNorm(0.5), [x, gain]),
+        (elementwise.rms_norm(bench.kernels, width, 1e-6, add=True), fused.AddRMSNorm(1e-6), [x, y, gain]),
+    ]:
+        bench.assert_close(bench.load(routine)(*inputs), reference(op, *inputs))
+
+
+@everywhere
+def test_a_shard_gives_zeros_for_the_rows_of_other_ranks(bench):
+    table = bench.random(3, 24)
+    [out] = bench.load(elementwise.gather_shard(bench.kernels, 24, 3))(
+        table, bench.integers([6, 7, 9, 10]), bench.integers([7])
+    )
+    assert torch.equal(out, torch.stack([0 * table[0], table[0], table[2], 0 * table[0]]))

@@ -1,0 +1,81 @@
+"""Every architecture's kernels build with no GPU."""
+
+import re
+
+import pytest
+import torch
+
+from lmkiln.plugins.cuda import architectures, nvrtc
+from lmkiln.plugins.cuda.architectures import ARCHITECTURES, Gpu
+from lmkiln.plugins.cuda.codegen import KernelSet
+from lmkiln.plugins.ops import elementwise
+from lmkiln.plugins.ops.attention import AttentionShape, attention
+from lmkiln.plugins.ops.gemm import choose_config, gemm
+from lmkiln.plugins.ops.gemm_configs import GemmShape
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
+def test_no_kernel_is_empty_and_none_on_the_decode_path_spills(architecture):
+    kernels = KernelSet(architecture, "bfloat16" if architecture.has_bfloat16 else "float16")
+    elementwise.rms_norm(kernels, 4096, 1e-5, add=True)
+    attention(kernels, AttentionShape(32, 8, (0.5,) * 64, 1e-6))
+    attention(kernels, AttentionShape(32, 8, (0.5,) * 64, 1e-6, window=4096, kv_bits=4))
+    # The limits at which a warp holds the most: the ends of the few-row kernels, and the largest patches.
+    for shape, limits in [
+        (GemmShape(4096, 14336, 128), (1, 16, 64)),
+        (GemmShape(28672, 4096, 128, gated=True), (8, 16, None)),
+        (GemmShape(28672, 4096, None, gated=True), (16, None)),
+    ]:
+        gemm(kernels, shape, {limit: choose_config(architecture, shape, limit) for limit in limits})
+    kernels.build()
+    for name, source in kernels.sources.items():
+        log = nvrtc.compile_source(source, architecture.compiler_target).log
+        assert int(re.search(r"Used (\d+) registers", log)[1]) > 12, name
+        assert "Performance Loss" not in log, name
+        assert " 0 bytes spill stores" in log or name.startswith("attention_prefill"), name
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
+def test_any_shape_fits_the_shared_memory(architecture):
+    kernels = KernelSet(architecture, "float16")
+    shapes = [GemmShape(n, k, group) for n in (16, 960, 4096, 59136) for k in (128, 29568) for group in (32, 128, None)]
+    heads = [AttentionShape(group, 1, (0.5,) * (size // 2), None) for group in (1, 16, 71) for size in (16, 128, 256)]
+    for routine in [*(gemm(kernels, shape) for shape in shapes), *(attention(kernels, shape) for shape in heads)]:
+        launches = [launch for variant in routine.variants for launch in variant.launches]
+        assert all(launch.shared_bytes <= architecture.shared_bytes and launch.threads <= 1024 for launch in launches)
+
+
+@pytest.mark.parametrize(
+    ("number", "shared_kib", "expected"),
+    [
+        (61, 48, []),
+        (70, 96, ["sm_70"]),
+        (80, 163, ["sm_80"]),
+        (89, 99, ["sm_86", "sm_89"]),
+        (90, 227, ["sm_90"]),
+        (121, 99, ["sm_120"]),
+    ],
+)
+def test_a_card_takes_only_kernels_that_it_can_run(number, shared_kib, expected):
+    gpu = Gpu("card", number, 1024 * shared_kib)
+    assert [name for name, architecture in ARCHITECTURES.items() if gpu.runs(architecture)] == expected
+
+
+@pytest.mark.parametrize(
+    ("number", "torch_code", "driver", "nvrtc_version", "expected"),
+    [
+        (70, ["sm_75", "sm_90", "compute_120"], (13, 0), "12.9", r"no code for card \(sm_70\). Install torch's cu126"),
+        (120, ["sm_70", "sm_90"], (13, 0), "12.9", "Install torch's cu130"),
+        (89, ["sm_86"], (12, 4), "13.0", "NVRTC 13.0 built its kernels, and this driver is for CUDA 12.4"),
+        (None, ["sm_86"], (12, 4), "12.9", "needs a CUDA 13.0 driver, and this one is for 12.4"),
+        (None, ["sm_86"], None, "12.9", "none is visible"),
+        (89, ["sm_86"], (12, 4), "12.9", "^None$"),
+        (100, ["compute_90"], (13, 0), "13.0", "^None$"),
+    ],
+)
+def test_a_driver_or_torch_that_does_not_fit_is_named(monkeypatch, number, torch_code, driver, nvrtc_version, expected):
+    monkeypatch.setattr(architectures, "local_gpu", lambda: number and Gpu("card", number, 2**18))
+    monkeypatch.setattr(architectures, "driver_version", lambda: driver)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: torch_code)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert re.search(expected, str(architectures.gpu_unsupported_reason(f"sm_{number}", nvrtc=nvrtc_version)))

@@ -1,0 +1,108 @@
+"""Starting, queueing, draining and failing."""
+
+import json
+import socket
+import sys
+
+import psutil
+import pytest
+import typer
+
+import lmkiln
+from lmkiln.cli import main
+from tests.support.server.running import CHAT, COMPLETIONS, KEY, PATIENCE, events, read, serving
+
+SLOW = {"prompt": "^slow", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+
+
+def test_extra_requests_wait_too_many_are_refused_and_sigterm_drains(served_artifact):
+    template = json.dumps({"model_name": "own", "user": "Q: ", "eoh": "\n", "assistant": "A:", "stop_words": ["Q:"]})
+    flags = ["--max-concurrent-requests", 1, "--max-queued-requests", 3, "--chat-template", template]
+    with serving(served_artifact, *flags, LMKILN_API_KEYS=f"other,{KEY}") as server:
+        assert server.ask(COMPLETIONS, {"prompt": "a"}, key=None)[0] == 401
+        running = server.send(COMPLETIONS, SLOW)
+        server.wait_for("sequences_running", 1)
+        waiting = server.send(CHAT, {"messages": [{"role": "user", "content": "~Yes.Q: more~"}]})
+        last = server.send(COMPLETIONS, SLOW | {"max_tokens": 20})
+        server.wait_for("open_requests", 3)
+        assert (server.ask(COMPLETIONS, SLOW)[0], server.metric("prompt_tokens_total") <= 5) == (429, True)
+
+        children = server.processes[1:]
+        server.process.terminate()
+        running.close()
+        reply = json.loads(read(waiting)[1])
+        assert (reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens"]) == ("Yes.", 19)
+        assert events(read(last)[1])[-1]["choices"][0]["finish_reason"] == "length"
+        assert (server.process.wait(PATIENCE), psutil.wait_procs(children, 0)[1]) == (0, [])
+        assert "Traceback" not in server.log
+
+
+def test_ranks_under_torchrun_serve_and_drain(served_artifact, tmp_path):
+    artifact = lmkiln.compile(served_artifact, tmp_path, target="onnx", tp=2, kv_bits=16)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    with serving(artifact, launcher=[*torchrun, "--nproc-per-node=2"]) as server:
+        running = server.send(COMPLETIONS, SLOW | {"max_tokens": 60})
+        server.wait_for("sequences_running", 1)
+        everyone = psutil.Process(server.process.pid).children(recursive=True)
+        assert len(everyone) == 3  # the ranks, and the HTTP process
+        server.process.terminate()
+        assert events(read(running)[1])[-1]["choices"][0]["finish_reason"] == "length"
+        server.process.wait(PATIENCE)
+        assert (psutil.wait_procs(everyone, 0)[1], "error: " in server.log) == ([], False)
+
+
+def test_a_failed_executor_fails_every_request_and_the_health_check(served_artifact):
+    with serving(served_artifact) as server:
+        bystander = server.send(COMPLETIONS, SLOW).getresponse()
+        status, text = server.ask(COMPLETIONS, {"prompt": "^fail"})
+        assert (status, "fell off the bus" in text) == (503, True)
+        assert [server.ask("/health")[0], server.ask(COMPLETIONS, {"prompt": "a"})[0]] == [503, 503]
+        assert events(bystander.read().decode())[-1]["error"]["type"] == "server_error"
+        assert server.process.wait(PATIENCE) == 1
+        assert server.log.endswith("RuntimeError: the device fell off the bus\n")
+        assert "Traceback" not in server.log
+
+
+def serve(*arguments):
+    typer.main.get_command(main.app).main(["serve", *map(str, arguments)], standalone_mode=False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--quant-policy", 4], "no plan for --kv-bits 4"),
+        (["--quant-policy", 8, "--kv-bits", 4], "means --kv-bits 8"),
+        (["--model-format", "awq"], "but the model is hf"),
+        (["--device", "ascend"], "no plan for --target ascend"),
+        (["--device", "cpu", "--target", "ascend"], "does not run on --device cpu"),
+        (["--device", "maca"], "There is no --device 'maca'"),
+        (["--cache-max-entry-count", 1.5], "a share"),
+        (["--api-keys", ""], "--api-keys is empty"),
+        (["--api-keys"], "needs a value"),
+        (["--ssl", "stray"], "2 words belong to no flag"),
+        (["--ssl"], "needs a certificate"),
+        (["--adapters", "a", "--dp", 1], "--adapters is not supported"),
+        (["--reasoning-parser", "r2"], "Choose from: deepseek-r1"),
+        (["--chat-template", "missing.json"], "nor a file"),
+    ],
+)
+def test_a_bad_flag_is_named(served_artifact, flags, expected):
+    with pytest.raises(lmkiln.UsageError, match=expected):
+        serve(served_artifact, "--port", 0, *flags)
+
+
+def test_the_cpu_is_never_given_an_ascend_plan(checkpoint, tmp_path):
+    lmkiln.compile(checkpoint(), tmp_path, target="ascend", kv_bits=16)
+    with pytest.raises(lmkiln.UsageError, match="no plan for --target onnx"):
+        serve(tmp_path, "--port", 0, "--device", "cpu")
+
+
+@pytest.mark.parametrize("words", ["api_server M --api-keys a b", "--api-keys a b M", "--api-keys=a M --api-keys b"])
+def test_keys_and_the_model_are_told_apart(words):
+    given = typer.main.get_command(main.app).commands["serve"].make_context("serve", words.split()).params
+    assert (given["model"], list(given["api_keys"]), given["host"]) == ("M", ["a", "b"], "127.0.0.1")
+
+
+def test_a_port_in_use_is_found_before_the_model_is_read():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(lmkiln.UsageError, match="already in use"):
+        serve("/no/such/model", "--port", taken.getsockname()[1])

@@ -1,0 +1,218 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import onnxruntime
+import pytest
+import torch
+import transformers
+
+import lmkiln
+from lmkiln.runtime.executors import base
+from lmkiln.runtime.executors.onnx import OnnxExecutor
+from tests.support import models
+from tests.support.devices import EMULATED_HOPPER, GPU
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def engine(onnx_artifact):
+    with lmkiln.load(onnx_artifact) as engine:
+        yield engine
+
+
+def test_output_is_the_same_alone_in_a_batch_and_from_threads(engine):
+    prompts = [models.some_tokens(length, seed=length) for length in (300, 1, 290, 40, 40)]
+    settings = {"max_tokens": 12, "temperature": 0.9, "seed": 7}
+    alone = [engine.generate([prompt], **settings)[0] for prompt in prompts]
+    assert engine.generate(prompts, **settings) == alone
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda prompt: engine.generate([prompt], **settings)[0], prompts)) == alone
+    assert engine.generate(prompts, **settings | {"seed": 8}) != alone
+
+
+def test_greedy_output_is_the_same_with_prefix_caching_and_after_preemption(onnx_artifact, engine, monkeypatch):
+    stem, greedy = models.some_tokens(140), {"max_tokens": 60, "ignore_eos": True}
+    prompts = [stem[:length] + models.some_tokens(9, seed=length) for length in (140, 128, 119, 70, 3)] + [stem[:128]]
+    with lmkiln.load(onnx_artifact, enable_prefix_caching=False) as plain:
+        expected = [plain.generate([prompt], **greedy)[0] for prompt in prompts]
+    assert not any(done.cached_tokens for done in expected)
+    for _ in range(2):
+        assert (cached := engine.generate(prompts, **greedy)) == expected
+    assert cached[0].cached_tokens >= 128
+
+    executor = engine._model.executor
+    room = executor.plan.page_bytes(executor.key) * (320 // executor.plan.page_size + 1)
+    monkeypatch.setattr(base.Executor, "free_bytes", lambda executor: room / 0.8 + 1)
+    for caching in (False, True):
+        with lmkiln.load(onnx_artifact, enable_prefix_caching=caching) as cramped:
+            assert cramped.generate(prompts, **greedy) == expected
+            assert cramped._loop.scheduler.preemptions > 0
+
+
+def test_the_repetition_penalty_and_logprobs_are_those_of_transformers(engine, checkpoint):
+    oracle, prompt = models.transformers_model(checkpoint()), models.some_tokens(280)
+    settings = {"repetition_penalty": 1.5, "min_new_tokens": 20}
+    [done] = engine.generate([prompt], max_tokens=20, logprobs=3, echo=True, **settings)
+    padding = list(range(258, models.VOCABULARY))
+    ids = oracle.generate(torch.tensor([prompt]), max_new_tokens=20, suppress_tokens=padding, **settings)[0].tolist()
+    assert prompt + done.token_ids == ids
+    logprobs = models.transformers_logits(oracle, ids).log_softmax(-1)[:-1]
+    for score, token, row in zip(done.prompt_logprobs + done.logprobs, ids[1:], logprobs, strict=True):
+        assert (score.token_id, score.logprob) == (token, pytest.approx(float(row[token]), abs=1e-4))
+        assert list(score.top_logprobs.values()) == pytest.approx(row.topk(3).values.tolist(), abs=1e-4)
+
+
+def test_n_answers_differ_and_the_first_is_the_single_one(engine):
+    messages = [{"role": "user", "content": "Hi"}]
+    answers = engine.generate([messages], n=3, seed=1, max_tokens=8)
+    assert (len({done.text for done in answers}), answers[0]) == (3, engine.chat(messages, seed=1, max_tokens=8))
+
+
+def test_a_random_model_is_held_to_a_schema(engine):
+    properties = {"size": {"enum": ["窑", "small"]}, "count": {"type": "integer", "minimum": 3, "maximum": 9}}
+    schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    for done in engine.generate(["a"], n=4, seed=0, response_format=wanted):
+        answer = json.loads(done.text)
+        assert (done.finish_reason, answer["size"] in ("窑", "small"), 3 <= answer["count"] <= 9) == (
+            "stop",
+            True,
+            True,
+        )
+    with pytest.raises(lmkiln.UsageError, match="cannot be enforced"):
+        engine.generate(["a"], response_format={"type": "json_schema", "json_schema": {"schema": {"type": "kiln"}}})
+
+
+def test_any_end_id_stops_and_the_template_travels_with_the_artifact(model, tmp_path):
+    models.edit_json(model / "generation_config.json", eos_token_id=[5, 257])
+    moved = lmkiln.compile(model, tmp_path / "out", target="onnx", kv_bits=16).rename(tmp_path / "renamed")
+    shutil.rmtree(model)
+    with lmkiln.load(moved) as engine:
+        for end in (5, 257):
+            done = engine.chat([{"role": "user", "content": "Hi"}], logit_bias={end: 100})
+            assert (done.token_ids, done.text, done.finish_reason, done.prompt_token_ids[0]) == ([end], "", "stop", 256)
+
+
+def test_streaming_gives_the_same_text(engine):
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    assert "".join(engine.stream(messages, max_tokens=30)) == engine.chat(messages, max_tokens=30).text != ""
+
+
+def test_an_abandoned_stream_gives_its_pages_back(engine):
+    pages, stream = engine._loop.scheduler.pages, engine.stream("Once", ignore_eos=True)
+    next(stream)
+    assert pages.free < pages.count
+    stream.close()
+    assert pages.free == pages.count
+
+
+def test_ids_that_the_tokenizer_lacks_are_never_sampled(engine):
+    [done] = engine.generate(["a"], max_tokens=200, temperature=100, ignore_eos=True, seed=0)
+    assert max(done.token_ids) < 258
+    assert engine.logits([1]).shape == (1, models.VOCABULARY)
+
+
+def test_the_context_bounds_the_prompt_and_the_answer(engine):
+    [done] = engine.generate([[1] * 317], max_tokens=50, ignore_eos=True)
+    assert (len(done.token_ids), done.finish_reason) == (3, "length")
+    with pytest.raises(lmkiln.UsageError, match="The prompt has 320 tokens, but the context holds 320"):
+        engine.generate(["fine", [1] * 320])
+
+
+@pytest.mark.parametrize(
+    ("prompts", "expected"),
+    [("text", "list of prompts"), ([""], "empty"), ([[301]], "outside"), ([[-1]], "outside"), ([1, 2], "token ids")],
+)
+def test_bad_prompts(engine, prompts, expected):
+    with pytest.raises(lmkiln.UsageError, match=expected):
+        engine.generate(prompts)
+
+
+def test_nan_logits_are_an_error_and_the_engine_goes_on(engine, monkeypatch):
+    expected = engine.generate(["a"], max_tokens=3)
+    with monkeypatch.context() as patch:
+        patch.setattr(OnnxExecutor, "forward", lambda *arguments: torch.full((1, models.VOCABULARY), torch.nan))
+        with pytest.raises(lmkiln.CheckError, match="NaN"):
+            engine.generate(["a"])
+    assert engine.generate(["a"], max_tokens=3) == expected
+
+
+def test_a_closed_engine_says_so(onnx_artifact):
+    with lmkiln.load(onnx_artifact) as engine:
+        pass
+    with pytest.raises(lmkiln.UsageError, match="closed"):
+        engine.generate(["a"])
+
+
+def test_onnxruntime_gpu_never_falls_back_to_the_cpu(onnx_artifact, monkeypatch):
+    monkeypatch.setattr(
+        onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    )
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(lmkiln.UsageError, match="onnxruntime-gpu is installed, but torch sees no GPU"):
+        lmkiln.load(onnx_artifact)
+
+
+@pytest.mark.gpu
+def test_onnxruntime_gpu_keeps_the_cache_on_the_device(engine):
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    assert all(pool.is_cuda for pool in engine._model.executor.pools.values())
+
+
+def test_passing_over_a_plan_is_logged_and_having_none_is_explained(checkpoint, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    lmkiln.compile(checkpoint(), tmp_path, target=["cuda", "onnx"], arch="sm_86")
+    lmkiln.load(tmp_path).close()
+    assert "Using onnx-tp1-float32-kv16, because cuda-sm_86-tp1-float16-kv16 and 2 more cannot run" in caplog.text
+    with pytest.raises(lmkiln.UsageError, match="it needs an NVIDIA GPU"):
+        lmkiln.load(tmp_path, target="cuda")
+    with pytest.raises(lmkiln.UsageError, match="no plan for --tp 2"):
+        lmkiln.load(tmp_path, tp=2)
+
+
+@pytest.mark.parametrize("card", [GPU.param()])
+def test_more_requests_than_a_batch_holds_ending_at_different_times(card, checkpoint, tmp_path):
+    """Tokens feed back on the device while requests leave and join."""
+    lmkiln.compile(checkpoint(), tmp_path, target="cuda", dtype="float16")
+    oracle = models.transformers_model(checkpoint())
+    prompts = [models.some_tokens(320 - 1 - index % 9, seed=index) for index in range(300)]
+    with lmkiln.load(tmp_path) as engine:
+        completions = engine.generate(prompts, ignore_eos=True)
+    for prompt, done in list(zip(prompts, completions, strict=True))[::7]:
+        logits = models.transformers_logits(oracle, prompt + done.token_ids)[len(prompt) - 1 : -1, :258]
+        assert len(prompt) + len(done.token_ids) == 320
+        assert (logits.max(-1).values - logits[range(len(logits)), done.token_ids]).max() < 0.02
+
+
+@pytest.mark.parametrize("card", [EMULATED_HOPPER.param(), GPU.param()])
+def test_the_kernels_read_shared_pages_and_survive_preemption(card, checkpoint, tmp_path, monkeypatch):
+    """But for near-ties, each token is the one that transformers would choose."""
+    architecture, _ = card.enter(monkeypatch)
+    lmkiln.compile(checkpoint(), tmp_path, target="cuda", arch=architecture.name, dtype="float16", kv_bits=16)
+    oracle, stem = models.transformers_model(checkpoint()), models.some_tokens(64)
+    prompts = [stem + models.some_tokens(60, seed=seed) for seed in (1, 2, 3)]
+    with lmkiln.load(tmp_path) as engine:
+        scheduler = engine._loop.scheduler
+        scheduler.pages.take(scheduler.pages.count - 256 // engine._model.executor.plan.page_size)
+        completions = engine.generate(prompts, max_tokens=8, ignore_eos=True, logprobs=0)
+    assert (scheduler.preemptions > 0, completions[-1].cached_tokens) == (True, 64)
+    for prompt, done in zip(prompts, completions, strict=True):
+        rows = models.transformers_logits(oracle, prompt + done.token_ids)[len(prompt) - 1 : -1].log_softmax(-1)
+        chosen = rows[range(8), done.token_ids]
+        assert (rows[:, :258].max(-1).values - chosen).max() < 0.02
+        assert [score.logprob for score in done.logprobs] == pytest.approx(chosen.tolist(), abs=0.02)
+
+
+@pytest.mark.network
+def test_the_real_smollm2_answers_as_it_does_in_transformers(tmp_path):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    expected = models.transformers_model(SMOLLM2).generate(**prompt, max_new_tokens=24, do_sample=False)[0].tolist()
+    with lmkiln.load(lmkiln.compile(SMOLLM2, tmp_path, target="onnx")) as engine:
+        done = engine.chat(messages, max_tokens=24)
+    assert done.prompt_token_ids + done.token_ids == expected
+    assert ("Paris" in done.text, done.finish_reason) == (True, "stop")

@@ -1,0 +1,113 @@
+"""Tiny quantised checkpoints in other tools' layouts, packed from their documentation and with none of lmkiln's code.
+
+`models.transformers_model(folder)` is the oracle of each: it loads the float twin that is saved inside the folder.
+"""
+
+import json
+import shutil
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from tests.support import models
+
+
+def make_quantised(folder, scheme, family="llama", group_size=32, floats=(), head=False, **settings):
+    """`floats` are parts of the names of linears to leave alone, and `settings` go to `models.make_model`."""
+    models.make_model(folder, family, **settings)
+    pack, declared = SCHEMES[scheme]
+    oracle = folder / models.ORACLE
+    if not oracle.exists():
+        shutil.copytree(folder, oracle)
+    tensors = models.read_weights(folder)
+    linears = [
+        name.removesuffix(".weight")
+        for name, tensor in tensors.items()
+        if tensor.ndim == 2 and "embed" not in name and (head or ".layers." in name)
+        if not any(part in name for part in floats)
+    ]
+    twin = dict(tensors)
+    for module in linears:
+        weight = tensors.pop(f"{module}.weight")
+        stored, twin[f"{module}.weight"] = pack(weight, weight.shape[1] if group_size == -1 else group_size, module)
+        tensors |= {f"{module}.{part}": tensor.contiguous() for part, tensor in stored.items()}
+    rounded = {f"{module}.weight": twin[f"{module}.weight"] for module in linears if scheme == "w8a8"}
+    if family == "internlm2":
+        twin, rounded = (models.from_internlm2(each, oracle) for each in (twin, rounded))
+    models.write_weights(folder, tensors)
+    models.write_weights(oracle, twin)
+    (oracle / models.ROUNDED).write_text(json.dumps([name.removesuffix(".weight") for name in rounded]))
+    sizes = {} if scheme == "w8a8" else {"bits": 4, "group_size": group_size}
+    models.edit_json(folder / "config.json", quantization_config=declared | sizes)
+    return folder
+
+
+def as_pickled_shards(folder, shards=2):
+    """As LMDeploy's `lite` saves a model, with its statistics beside the weights."""
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    (folder / "model.safetensors").unlink()
+    files = {name: f"pytorch_model-{1 + i % shards:05}-of-{shards:05}.bin" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        torch.save({name: tensor for name, tensor in tensors.items() if files[name] == file}, folder / file)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    torch.save({"absmax": {"model.layers.0": torch.ones(3)}}, folder / "inputs_stats.pth")
+    return folder
+
+
+def words(values, order=range(8)):
+    """int32 [rows, columns / 8], where nibble i of a word holds column order[i] of its eight."""
+    eights = values.numpy().astype(np.uint32).reshape(len(values), -1, 8)
+    return torch.from_numpy(sum(eights[..., column] << 4 * i for i, column in enumerate(order)).view(np.int32))
+
+
+def round_to_int4(weight, groups, symmetric=False):
+    """Codes [N, K], scales and zeros [N, groups], and the weight that they stand for."""
+    members = [weight[:, groups == group] for group in range(int(groups.max()) + 1)]
+    low, high = (torch.stack([pick(part, 1) for part in members], 1) for pick in (torch.amin, torch.amax))
+    scales = (torch.maximum(high, -low) / 7.5 if symmetric else (high - low) / 15).half()
+    zeros = torch.full(scales.shape, 8.0) if symmetric else (-low / scales).round().clamp(1, 15)
+    codes = ((weight / scales[:, groups]).round() + zeros[:, groups]).clamp(0, 15)
+    return codes, scales, zeros, (codes - zeros[:, groups]) * scales[:, groups]
+
+
+def _awq(weight, group_size, module):
+    codes, scales, zeros, rounded = round_to_int4(weight, torch.arange(weight.shape[1]) // group_size)
+    order = (0, 2, 4, 6, 1, 3, 5, 7)
+    return {"qweight": words(codes.T, order), "qzeros": words(zeros.T, order), "scales": scales.T}, rounded
+
+
+def _gptq(version, order_of=None, symmetric=False):
+    """`order_of` gives a module's name the text that seeds its order of inputs."""
+
+    def pack(weight, group_size, module):
+        groups = torch.arange(weight.shape[1]) // group_size
+        if order_of:
+            groups = groups[np.random.default_rng(list(order_of(module).encode())).permutation(len(groups))]
+        codes, scales, zeros, rounded = round_to_int4(weight, groups, symmetric)
+        qzeros = words(zeros.T - 1 if version == 1 else zeros.T)
+        return {"qweight": words(codes).T, "qzeros": qzeros, "scales": scales.T, "g_idx": groups.int()}, rounded
+
+    return pack
+
+
+def _smooth_quant(weight, group_size, module):
+    scale = weight.abs().amax(1, keepdim=True) / 127
+    codes = (weight / scale).round()
+    return {"weight": codes.to(torch.int8), "scale": scale}, codes * scale
+
+
+def _input_of(module):
+    """GPTQ orders a linear's inputs by their sizes, so linears that read one input share an order."""
+    return module if module.endswith(("o_proj", "down_proj", "wo", "w2")) else module.rpartition(".")[0]
+
+
+_GPTQ = {"quant_method": "gptq", "sym": False, "desc_act": False}
+SCHEMES = {
+    "awq": (_awq, {"quant_method": "awq", "version": "gemm", "zero_point": True}),
+    "gptq": (_gptq(1, symmetric=True), _GPTQ | {"sym": True}),
+    "gptq_v2": (_gptq(2), _GPTQ | {"checkpoint_format": "gptq_v2"}),
+    "gptq_act_order": (_gptq(1, _input_of), _GPTQ | {"desc_act": True}),
+    "gptq_unshared_orders": (_gptq(1, str), _GPTQ | {"desc_act": True}),
+    "w8a8": (_smooth_quant, {"quant_method": "smooth_quant", "quant_dtype": "int8"}),
+}

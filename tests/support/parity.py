@@ -1,0 +1,61 @@
+"""Compiles a checkpoint, and holds the artifact to transformers."""
+
+import copy
+
+import torch
+import transformers
+
+import lmkiln
+from lmkiln.compiler.ir.kv import mixing_matrix, round_heads
+from tests.conftest import QUICK_AWQ
+from tests.support import models
+
+# The worst row's relative error.
+TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
+# The oracle rounds to integers as the artifact does, but a value near the edge between two levels may go either way.
+# That may add these multiples of what the rounding itself costs. Under W8A8 one flip sets off others, until the two
+# sides round independently, and so differ by the square root of two.
+CACHE_FLIPS, W8A8_FLIPS = 0.75, 1.5
+
+
+class RoundedCache(transformers.DynamicCache):
+    def __init__(self, bits):
+        super().__init__()
+        self.bits = bits
+
+    def update(self, keys, values, *others, **named):
+        if self.bits < 16:
+            mix = mixing_matrix(keys.shape[-1])
+            keys, values = round_heads(keys @ mix, self.bits) @ mix, round_heads(values, self.bits)
+        return super().update(keys, values, *others, **named)
+
+
+def check_parity(source, output, quant, dtype, kv_bits=(16,), **options):
+    calibration = {} if quant == "none" else QUICK_AWQ | {"quant": quant}
+    lmkiln.compile(source, output, dtype=dtype, kv_bits=kv_bits, **calibration, **options)
+    oracle = models.transformers_model(source, None if quant == "none" else output)
+    for bits in kv_bits:
+        with lmkiln.load(output, kv_bits=bits) as engine:
+            _check_engine(engine, oracle, bits, dtype)
+
+
+@torch.no_grad()
+def _check_engine(engine, oracle, bits, dtype):
+    def expected(tokens):
+        # The cache goes by position, because transformers has renamed it.
+        return oracle(torch.tensor([tokens]), None, None, RoundedCache(bits)).logits[0]
+
+    tokens, unrounded = models.some_tokens(70), copy.deepcopy(oracle)
+    hooked = [module._forward_pre_hooks for module in unrounded.modules() if module._forward_pre_hooks]
+    for hooks in hooked:
+        hooks.clear()
+    cost = models.worst_row_error(models.transformers_logits(unrounded, tokens), expected(tokens))
+    tolerance = TOLERANCE[dtype] + cost * (W8A8_FLIPS if hooked else CACHE_FLIPS)
+    assert models.worst_row_error(engine.logits(tokens, prefill=60), expected(tokens)) < tolerance, bits
+
+    # Through the scheduler, each chosen token is the oracle's best, or ties with it.
+    prompts = [models.some_tokens(length, seed=length) for length in (1, 5, 66)]
+    for prompt, done in zip(prompts, engine.generate(prompts, max_tokens=6, ignore_eos=True), strict=True):
+        logits = expected(prompt + done.token_ids)[len(prompt) - 1 : -1, :258]
+        chosen = logits[range(6), done.token_ids]
+        assert (logits.max(-1).values - chosen).max() <= 4 * tolerance * logits.std(), bits
