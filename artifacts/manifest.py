@@ -8,7 +8,7 @@ from lmkiln.artifacts.probes import Deviation
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "lmkiln"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # `migration.py` reads the earlier one
 
 _NOTABLE_KL = 0.02  # nats per token; more than W8A8 costs, and a fifth of what W4A16 does
 
@@ -55,6 +55,7 @@ class PlanEntry:
     probe_tolerance: Deviation
     built_with: dict[str, str]
     inputs: str = ""  # a digest of the tools and settings that built it
+    requires: tuple[str, ...] = ()  # the features that a runtime must have; one that lacks any passes over the plan
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,30 @@
-"""A plan: the model lowered for one target. It names the weights that it needs, and holds none."""
+"""A plan: one graph, a decoder or a vision tower, lowered for one target. It names its weights, and holds none."""
 
 import math
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from lmkiln.artifacts.probes import Deviation
+
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
-# What every plan takes and gives. The sequences of a step lie end to end, unpadded.
+# What a decoder takes and gives. The sequences of a step lie end to end, unpadded.
 TOKEN_IDS = "token_ids"  # int32 [tokens]
 POSITIONS = "positions"  # int32 [tokens], each token's place in its sequence
 QUERY_STARTS = "query_starts"  # int32 [sequences + 1], where each sequence's tokens begin
 PAGE_TABLE = "page_table"  # int32 [sequences, table_width]
 LOGIT_ROWS = "logit_rows"  # int32 [outputs], the tokens whose logits are wanted
 LOGITS = "logits"  # [outputs, vocabulary]
+
+# What a vision-language model's decoder also takes.
+IMAGE_FEATURES = "image_features"  # [tokens, width], read only where the mask is set
+IMAGE_MASK = "image_mask"  # int32 [tokens], 1 where a token stands for part of an image
+
+# What a vision tower takes and gives.
+PIXELS = "pixels"  # uint8 [tiles, size, size, 3], RGB
+FEATURES = "features"  # [tiles * tokens_per_tile, width]
 
 # A plan of standard ops only reads its caches. It gives each one's new rows as an output whose name ends in this,
 # [tokens, 2, kv_heads, head_dim], and every sequence of a step must bring the same number of tokens.
@@ -25,6 +35,8 @@ IN_PLACE = ".in_place"
 # Steps that the ranks of a plan take together.
 ALL_REDUCE = "AllReduce"
 ALL_GATHER = "AllGather"
+
+PAGED_KV = "state:paged_kv"  # the one kind of state, as a feature that a plan requires
 
 PLAN_FILE = "plan.json"
 ONNX_FILE = "model.onnx"
@@ -55,6 +67,10 @@ class PlanKey:
         """Where one of this plan's files lies within the artifact."""
         return f"plans/{self}/rank{rank}/{file}" if rank else f"plans/{self}/{file}"
 
+    def tower_path(self, file: str) -> str:
+        """The same for its vision tower, which plans share if they differ only in their ranks or their cache."""
+        return f"vision/{'-'.join(filter(None, [self.kind, self.arch, self.dtype]))}/{file}"
+
     def find(self, file: str, rank: int, stored: Container[str]) -> str:
         """The path of a rank's file. One that is the same as the rank before has is not stored again."""
         paths = (self.path(file, earlier) for earlier in range(rank, 0, -1))
@@ -65,17 +81,18 @@ class PlanKey:
 class Binding:
     """How to make one of a plan's inputs from the artifact's tensors."""
 
-    layout: str  # a name in `lmkiln.plugins.layouts.LAYOUTS`
+    layout: str  # a name in `LAYOUTS`
     sources: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Cache:
-    """A page pool of one layer, [pages, 2, kv_heads, page_size, head_dim]: keys, then values."""
+    """One attention layer's state: a pool of pages, [pages, 2, kv_heads, page_size, head_dim], keys then values."""
 
     kv_heads: int
     head_dim: int  # elements that a token takes in each head, which are fewer where codes are packed
     dtype: str | None = None  # a name in torch, where it is not the plan's
+    window: int = 0  # how many of a sequence's last tokens the layer reads; 0 for all
 
     def element(self, key: PlanKey) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self.dtype or key.dtype)
@@ -83,15 +100,34 @@ class Cache:
 
 
 @dataclass(frozen=True)
+class TensorSpec:
+    dtype: str  # a name in torch
+    shape: tuple[int | str, ...]  # a name stands for a size that varies from step to step
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
+    inputs: dict[str, TensorSpec] = field(default_factory=dict)  # what each run is given
+    outputs: dict[str, TensorSpec] = field(default_factory=dict)
     weights: dict[str, Binding]
-    caches: dict[str, Cache]
-    page_size: int  # tokens
-    max_tokens: int  # in one step
-    max_sequences: int  # in one step
-    probe_rows: tuple[int, ...]  # row counts that between them reach every kernel variant
+    caches: dict[str, Cache] = field(default_factory=dict)  # what lasts from one run to the next
+
+    # A decoder's limits.
+    page_size: int = 0  # tokens
+    max_tokens: int = 0  # in one step
+    max_sequences: int = 0  # in one step
     max_pages: int | None = None  # where the target bounds a tensor's size
-    image_width: int = 0  # of the image features that it takes; 0 for a text model
+    probe_rows: tuple[int, ...] = ()  # row counts that between them reach every kernel variant
+
+    # A vision tower's. The decoder's tolerance is in the manifest.
+    max_tiles: int = 0  # in one run
+    probe_tolerance: Deviation | None = None
+
+    @property
+    def features(self) -> set[str]:
+        """What a runtime must know to run it, as `PlanEntry.requires` lists them."""
+        layouts = {f"layout:{binding.layout}" for binding in self.weights.values()}
+        return layouts | {f"input:{name}" for name in self.inputs} | ({PAGED_KV} if self.caches else set())
 
     def pool_shape(self, cache: Cache, pages: int) -> tuple[int, ...]:
         return (pages, 2, cache.kv_heads, self.page_size, cache.head_dim)

@@ -1,6 +1,7 @@
 """Token sequences with the logits that they must give."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 PROBES_FILE = "probes.safetensors"
+TOWER_PROBES_FILE = "vision/probes.safetensors"
 SKETCH_WIDTH = 509  # prime, so that no tile size lines up with it
 
 
@@ -62,3 +64,11 @@ def decode_probes(content: bytes, kv_bits: int) -> list[Probe]:
     tensors = safetensors.torch.load(content)
     count = sum(name.endswith(".token_ids") for name in tensors)
     return [Probe(tensors[f"{index}.token_ids"].tolist(), tensors[f"{index}.kv{kv_bits}"]) for index in range(count)]
+
+
+class TowerProbes(NamedTuple):
+    pixels: Tensor  # uint8 [tiles, size, size, 3]
+    expected: Tensor  # float32 [tiles, tokens_per_tile, SKETCH_WIDTH]
+    # Given to the decoder as features, these embeddings must have the effect of these tokens.
+    token_ids: Tensor
+    embeddings: Tensor

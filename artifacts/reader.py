@@ -129,8 +129,9 @@ def _read_manifest(folder: Path) -> Manifest:
         raise UsageError(f"{folder} is not an lmkiln artifact. Make one with `lmkiln compile MODEL -o DIR`.")
     path = folder / MANIFEST_FILE
     version = serde.read_json(path).get("format_version")
-    if version != FORMAT_VERSION:
-        raise UsageError(f"{folder} has format version {version}; this lmkiln reads {FORMAT_VERSION}. Upgrade lmkiln.")
+    if version not in range(1, FORMAT_VERSION + 1):
+        known = f"this lmkiln reads up to {FORMAT_VERSION}"
+        raise UsageError(f"{folder} has format version {version}; {known}. Upgrade lmkiln.")
     manifest = serde.decode(Manifest, path.read_bytes(), str(path))
     for name in manifest.files:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:

@@ -17,6 +17,10 @@ class Slice:
     spans: tuple[Span, ...]
     repeat: int = 1  # each entry first becomes this many, as a group's scale does when the group is subdivided
 
+    @classmethod
+    def of_columns(cls, start: int, end: int) -> "Slice":
+        return cls(1, ((start, end),))
+
     @property
     def stored_spans(self) -> list[Span]:
         return [(start // self.repeat, -(-end // self.repeat)) for start, end in self.spans]

@@ -20,6 +20,7 @@ from lmkiln.artifacts.manifest import MANIFEST_FILE, FileEntry, Manifest
 from lmkiln.errors import CheckError
 
 GRAPH_FILE = "graph.onnx"
+TOWER_GRAPH_FILE = "vision.onnx"  # beside the decoder's, because both name the shards by relative path
 WEIGHTS_FOLDER = "weights"
 SHARD_BYTES = 1 << 30
 
@@ -73,6 +74,9 @@ class ArtifactWriter:
             self._write(name, iter(lambda: file.read(_COPIED_BYTES), b""))
         if self.files[name] != entry:
             raise CheckError(f"{original} changed while it was being copied.")
+
+    def read(self, name: str) -> bytes:
+        return (self._folder / name).read_bytes()
 
     def holds(self, name: str, content: bytes) -> bool:
         return name in self.files and self.files[name].sha256 == hashlib.sha256(content).hexdigest()

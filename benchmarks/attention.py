@@ -6,12 +6,13 @@ import json
 import torch
 
 from benchmarks.timing import random
+from lmkiln.artifacts.attention import AttentionSpec
 from lmkiln.plugins.cuda import driver
 from lmkiln.plugins.cuda.architectures import local_architecture, local_gpu
 from lmkiln.plugins.cuda.codegen import KernelSet
 from lmkiln.plugins.cuda.launcher import Launcher
 from lmkiln.plugins.cuda.timing import replay_us
-from lmkiln.plugins.ops.attention import PAGE_SIZE, AttentionShape, attention
+from lmkiln.plugins.ops.attention import PAGE_SIZE, attention, cached_width
 
 LOADS = {  # sequences, and each one's cached and new tokens
     "decode 1 x 512": (1, 511, 1),
@@ -23,7 +24,7 @@ LOADS = {  # sequences, and each one's cached and new tokens
 }
 
 
-def time_load(launcher: Launcher, shape: AttentionShape, sequences: int, cached: int, new: int) -> dict:
+def time_load(launcher: Launcher, shape: AttentionSpec, sequences: int, cached: int, new: int) -> dict:
     integers = functools.partial(torch.arange, dtype=torch.int32, device="cuda")
     pages = sequences * (cached + new) // PAGE_SIZE
     paging = [integers(cached, cached + new).repeat(sequences), new * integers(sequences + 1), integers(pages)]
@@ -31,7 +32,7 @@ def time_load(launcher: Launcher, shape: AttentionShape, sequences: int, cached:
     qkv = random(sequences * new, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
     out = random(len(qkv), shape.heads * shape.head_dim)
     workspace = torch.zeros(launcher.routine.workspace_bytes, dtype=torch.uint8, device="cuda")
-    caches = [random(pages, 2, shape.kv_heads, PAGE_SIZE, shape.cached_width, std=0.1) for _ in range(8)]
+    caches = [random(pages, 2, shape.kv_heads, PAGE_SIZE, cached_width(shape), std=0.1) for _ in range(8)]
 
     def attend(cache: torch.Tensor) -> torch.Tensor:
         inputs = [qkv, cache, *paging]
@@ -48,7 +49,7 @@ def main() -> None:
     for bits in (16, 8, 4):
         kernels, shape = (
             KernelSet(local_architecture(), "float16"),
-            AttentionShape(32, 8, (0.5,) * 64, None, kv_bits=bits),
+            AttentionSpec(32, 8, 128, 128**-0.5, frequencies=(0.5,) * 64, kv_bits=bits),
         )
         launcher = Launcher(attention(kernels, shape), kernels.build().__getitem__)
         results[f"kv{bits}"] = {name: time_load(launcher, shape, *load) for name, load in LOADS.items()}

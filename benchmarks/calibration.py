@@ -18,7 +18,11 @@ from lmkiln.passes.quantise.journal import Journal
 from lmkiln.passes.quantise.smoothquant import SmoothQuant
 from lmkiln.source import SourceModel
 
-SCHEMES = {"awq": Awq(128), "awq --no-compensation": Awq(128, compensate=False), "smoothquant": SmoothQuant()}
+SCHEMES = {
+    "awq": Awq.in_groups(128),
+    "awq --no-compensation": Awq.in_groups(128, compensate=False),
+    "smoothquant": SmoothQuant(),
+}
 
 
 def second_layer(model: Model, quantiser: Quantiser, samples: list[list[int]]) -> float:

@@ -38,7 +38,7 @@ def ours(name: str, quant: str, folder: Path) -> dict[str, int]:
 def peer(make: Callable[[int, int], peers.Linear]) -> dict[str, int]:
     model = peers.MODEL
     head = peers.cublas(model.vocabulary, model.hidden)
-    layers = [{name: make(s.features, s.depth) for name, s in model.linears().items()} for _ in range(model.layers)]
+    layers = [{name: make(s.n, s.k) for name, s in model.linears().items()} for _ in range(model.layers)]
     loads = {str(batch): (batch, True) for batch in BATCHES} | {"prefill": (PREFILL, False)}
     return {
         load: round(1e6 * rows / replay_us([peers.forward(layers, head, rows, decode)]))

@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import peers
 from benchmarks.timing import random
+from lmkiln.artifacts.formats import FORMATS
 from lmkiln.plugins.cuda.architectures import local_architecture, local_gpu
 from lmkiln.plugins.cuda.codegen import KernelSet
 from lmkiln.plugins.cuda.timing import copies_to_defeat_l2, replay_us
@@ -25,29 +26,31 @@ def _kernels(shape: GemmShape) -> StandaloneLinear:
     return StandaloneLinear(gemm(kernels, shape), kernels.build())
 
 
-def lmkiln(features: int, depth: int, group_size: int | None = 128) -> peers.Linear:
-    shape = GemmShape(features, depth, group_size)
+def lmkiln(features: int, depth: int, format: str = "int4_g128", activations: str = "float") -> peers.Linear:
+    shape = GemmShape(features, depth, FORMATS[format], activations)
     linear, weights = _kernels(shape), random_weights(shape, random(1))
     return lambda x: linear(x, *weights)
 
 
 def lmkiln_w8a8(features: int, depth: int) -> peers.Linear:
-    return lmkiln(features, depth, None)
+    return lmkiln(features, depth, "int8", "int8")
 
 
 def layer_us(make: Callable[[int, int], peers.Linear]) -> dict[int, float]:
     totals = dict.fromkeys(ROWS, 0.0)
     for shape in peers.MODEL.linears().values():
-        copies = [make(shape.features, shape.depth) for _ in range(copies_to_defeat_l2(shape.features * shape.depth))]
+        copies = [make(shape.n, shape.k) for _ in range(copies_to_defeat_l2(shape.n * shape.k))]
         for rows in ROWS:
-            x = random(rows, shape.depth)
+            x = random(rows, shape.k)
             totals[rows] += replay_us([functools.partial(linear, x) for linear in copies])
     return {rows: round(total, 1) for rows, total in totals.items()}
 
 
 def reading_us() -> float:
     """The 4-bit weights alone, at the card's measured bandwidth."""
-    weight_bytes = sum(shape.chunks * shape.tiles * shape.record_bytes for shape in peers.MODEL.linears().values())
+    weight_bytes = sum(
+        shape.chunks * shape.tiles * shape.kernel.record_bytes for shape in peers.MODEL.linears().values()
+    )
     return round(1e6 * weight_bytes / measure_bandwidth(torch.device("cuda")), 1)
 
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.plugins.ops.gemm_configs import GemmShape
 
 
@@ -18,12 +19,12 @@ class Model:
     vocabulary: int
     head_dim: int = 128
 
-    def linears(self, gated: bool = False) -> dict[str, GemmShape]:
+    def linears(self, gate: str | None = None) -> dict[str, GemmShape]:
         return {
-            "qkv": GemmShape((self.heads + 2 * self.kv_heads) * self.head_dim, self.hidden, 128),
-            "o": GemmShape(self.hidden, self.heads * self.head_dim, 128),
-            "gate_up": GemmShape(2 * self.intermediate, self.hidden, 128, gated=gated),
-            "down": GemmShape(self.hidden, self.intermediate, 128),
+            "qkv": GemmShape((self.heads + 2 * self.kv_heads) * self.head_dim, self.hidden, Int4(128)),
+            "o": GemmShape(self.hidden, self.heads * self.head_dim, Int4(128)),
+            "gate_up": GemmShape(2 * self.intermediate, self.hidden, Int4(128), gate=gate),
+            "down": GemmShape(self.hidden, self.intermediate, Int4(128)),
         }
 
     def write_config(self, folder: Path) -> Path:

@@ -27,7 +27,7 @@ def main() -> None:
     for name, (label, colour) in LINES.items():
         axes.loglog(rows, results["microseconds"][name].values(), "o-", color=colour, label=label)
 
-    weights = sum(shape.features * shape.depth for shape in MODELS["llama-3-8b"].linears().values())
+    weights = sum(shape.n * shape.k for shape in MODELS["llama-3-8b"].linears().values())
     row_us = 2 * weights / arguments.tflops / 1e6
     corners = np.array([rows[0], results["reading_us"] / row_us, rows[-1]])
     limit = np.maximum(results["reading_us"], corners * row_us)

@@ -15,7 +15,8 @@ from benchmarks.tensorrt_build import unreadable
 from lmkiln.artifacts.plans import PlanKey
 from lmkiln.artifacts.probes import Deviation
 from lmkiln.artifacts.writer import ArtifactWriter
-from lmkiln.passes.tensor_parallel.partition import partition
+from lmkiln.compiler.backends.base import LoweringJob
+from lmkiln.passes.tensor_parallel import partition
 from lmkiln.pipeline import lowering
 from lmkiln.source import SourceModel
 
@@ -37,9 +38,10 @@ def main() -> None:
             key = PlanKey(arguments.target, None if arguments.target == "onnx" else "sm_86", degree, "float16", 16)
             start = time.perf_counter()
             with tempfile.TemporaryDirectory() as folder:
-                writer, context = ArtifactWriter(Path(folder)), source.config.context
+                writer, context = ArtifactWriter(Path(folder)), source.decoder.context
                 lowering.check_plans(graph, [key])
-                lowering.build_plan(graph, key, Deviation(0, 0), context, writer, Path(folder), lambda share: None)
+                job = LoweringJob(key, context, Path(folder), lambda share: None)
+                lowering.build_plan(graph, job, Deviation(0, 0), writer)
             figures = {
                 "largest_rank_gb": round(max(sizes) / 1e9, 2),
                 "over_mean_percent": round(100 * (max(sizes) * degree / sum(sizes) - 1), 1),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from lmkiln.runtime.executors.base import SeqSlice
+from lmkiln.runtime.executors.batch import SeqSlice
 from lmkiln.runtime.loader import load_model
 
 STEPS = 3

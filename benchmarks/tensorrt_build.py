@@ -12,10 +12,9 @@ import torch
 from benchmarks.models import MODELS
 from lmkiln.artifacts.plans import ENGINE_FILE, PlanKey
 from lmkiln.compiler.backends.base import LoweringJob
-from lmkiln.compiler.backends.tensorrt.backend import BACKEND
-from lmkiln.passes.fusion import fuse
 from lmkiln.passes.quantise.awq import Awq
 from lmkiln.passes.quantise.rounding import outline
+from lmkiln.pipeline.lowering import lower
 from lmkiln.source import SourceModel
 
 
@@ -27,13 +26,13 @@ def main() -> None:
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         source = SourceModel.open(str(MODELS["llama-3-8b"].write_config(Path(folder))))
-        graph = outline(source.graph(random_weights=True, device=torch.device("cpu")), Awq(128))
+        graph = outline(source.graph(random_weights=True, device=torch.device("cpu")), Awq.in_groups(128))
         for value in graph.initializers.values():
             value.const_value.load = unreadable
         job = LoweringJob(
-            PlanKey("tensorrt", "sm_86", 1, "float16", 16), source.config.context, Path(folder), lambda share: None
+            PlanKey("tensorrt", "sm_86", 1, "float16", 16), source.decoder.context, Path(folder), lambda share: None
         )
-        lowered = BACKEND.lower(fuse(graph, BACKEND.fusions), job)
+        lowered = lower(graph, job)
     # Not getrusage, whose peak for this process begins at its parent's.
     own = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
     kib = int(own) + resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss

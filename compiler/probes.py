@@ -1,71 +1,97 @@
 """Makes the probes, and measures how far from them each correct plan may stray."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.artifacts.formats.int8 import Int8Weight
 from lmkiln.artifacts.plans import DTYPES, PlanKey
 from lmkiln.artifacts.probes import Deviation, Probe, row_errors, sketch
-from lmkiln.compiler.ir.evaluator import EXACT, Arithmetic, Evaluator, Progress
-from lmkiln.compiler.ir.graph import op_of
-from lmkiln.compiler.ir.ops import Linear, Op, W8A8Linear
+from lmkiln.compiler.ir.evaluator import (
+    EXACT,
+    Arithmetic,
+    Progress,
+    evaluate_features,
+    evaluate_logits,
+    part_of,
+)
+from lmkiln.compiler.ir.graph import nodes_of, op_of, shape_of
+from lmkiln.compiler.ir.ops.base import Op
+from lmkiln.compiler.ir.ops.linear import Linear
 
 PROBE_LENGTHS = (140, 23)  # the first spans three pages of 64; neither fills a tile
 
 # A device rounds in other places than the evaluator does, so its errors are another draw of about the same size.
 _MARGINS = Deviation(worst=4, median=3)
+_PROBE_TILES = 2  # so that a tile that sees its neighbour is caught
 _FLOOR = 1e-3  # float32 differs by the order of its sums alone, which rounding the evaluator does not show
 
 
-@dataclass(frozen=True)
-class _DividedArithmetic(Arithmetic):
-    """A rank rounds its part of a token's activations with a scale of its own."""
-
-    ranks: int = 1
-
-    def run(self, op: Op, x: Tensor, *others: Tensor) -> list[Tensor]:
-        if not isinstance(op, W8A8Linear):
-            return super().run(op, x, *others)
-        codes, scales, *bias = others
-        rounded = torch.cat([Int8Weight.nearest(part).dequantise() for part in x.tensor_split(self.ranks, 1)], 1)
-        return super().run(Linear(), rounded, Int8Weight(codes, scales).dequantise(), *bias)
-
-
 def make_probes(
-    graphs: Mapping[int, ir.Graph],
+    exact: Mapping[int, ir.Graph],
+    planned: Mapping[PlanKey, ir.Graph],
     sequences: Sequence[list[int]],
-    keys: Collection[PlanKey],
     device: torch.device,
     progress: Progress,
 ) -> tuple[dict[int, list[Probe]], dict[PlanKey, Deviation]]:
-    """From a graph for each KV precision: the probes for each, and a tolerance for each plan."""
-    imitations = {key: (key.kv_bits, _arithmetic_of(key, graphs[key.kv_bits])) for key in keys}
-    runs = list(dict.fromkeys([*((bits, EXACT) for bits in graphs), *imitations.values()]))
+    """Probes for each KV precision, from its `exact` graph, and a tolerance for each plan, from the graph it runs."""
+    graphs = {_Run.of(graph, EXACT): graph for graph in exact.values()}
+    imitations = {key: _Run.of(graph, _arithmetic_of(key, graph)) for key, graph in planned.items()}
+    graphs |= {run: planned[key] for key, run in imitations.items()}
     sketches = {}
-    for done, (bits, arithmetic) in enumerate(runs):
-        evaluator = Evaluator(sequences, device, arithmetic)
-        logits = evaluator.logits(graphs[bits], lambda share: progress((done + share) / len(runs)))  # noqa: B023
-        sketches[bits, arithmetic] = [sketch(rows) for rows in logits]
-
-    probes = {bits: [Probe(*pair) for pair in zip(sequences, sketches[bits, EXACT], strict=True)] for bits in graphs}
+    for done, (run, graph) in enumerate(graphs.items()):
+        logits = evaluate_logits(graph, sequences, device, run.arithmetic, part_of(progress, done, len(graphs)))
+        sketches[run] = [sketch(rows) for rows in logits]
+    expected = {bits: sketches[_Run.of(graph, EXACT)] for bits, graph in exact.items()}
     errors = {
-        key: row_errors(torch.cat(sketches[run]), torch.cat(sketches[key.kv_bits, EXACT]))
-        for key, run in imitations.items()
+        key: row_errors(torch.cat(sketches[run]), torch.cat(expected[key.kv_bits])) for key, run in imitations.items()
     }
+    probes = {bits: [Probe(*pair) for pair in zip(sequences, rows, strict=True)] for bits, rows in expected.items()}
     return probes, {key: tolerance_for(Deviation.of(seen)) for key, seen in errors.items()}
+
+
+class _Run(NamedTuple):
+    """What decides an evaluation's result, so that plans that round alike share one."""
+
+    ops: tuple[Op, ...]
+    arithmetic: Arithmetic
+
+    @classmethod
+    def of(cls, graph: ir.Graph, arithmetic: Arithmetic) -> "_Run":
+        return cls(tuple(map(op_of, graph)), arithmetic)
 
 
 def _arithmetic_of(key: PlanKey, graph: ir.Graph) -> Arithmetic:
     # Where activations become integers, the last bit of a float32 sum can tip a code, and that tips others after it.
     jitter = key.dtype == "float32" and any(op_of(node).rounds_activations for node in graph)
-    if key.tp > 1 and any(isinstance(op_of(node), W8A8Linear) for node in graph):
-        return _DividedArithmetic(DTYPES[key.dtype], jitter, key.int8_products, key.tp)
-    return Arithmetic(DTYPES[key.dtype], jitter, key.int8_products)
+    ranks = key.tp if any(op.rounds_activations for _, op in nodes_of(graph, Linear)) else 1
+    return Arithmetic(DTYPES[key.dtype], jitter, key.int8_products, ranks)
 
 
 def tolerance_for(seen: Deviation) -> Deviation:
     return Deviation(round(_MARGINS.worst * seen.worst + _FLOOR, 4), round(_MARGINS.median * seen.median + _FLOOR, 4))
+
+
+def make_tower_probes(
+    tower: ir.Graph, dtypes: Collection[str], device: torch.device
+) -> tuple[Tensor, Tensor, dict[str, Deviation]]:
+    """Tiles, the sketch of each one's features, and how far from those a correct plan of each type may stray."""
+    pixels = _made_up_tiles(shape_of(tower.inputs[0])[1])
+    sketches = {
+        dtype: sketch(evaluate_features(tower, pixels, device, Arithmetic(DTYPES[dtype])))
+        for dtype in dict.fromkeys(["float32", *dtypes])
+    }
+    expected = sketches["float32"]
+    tolerances = {dtype: tolerance_for(Deviation.of(row_errors(sketches[dtype], expected))) for dtype in dtypes}
+    return pixels, expected.unflatten(0, (len(pixels), -1)), tolerances
+
+
+def _made_up_tiles(size: int) -> Tensor:
+    """Patches of colour with a little grain, so that activations are nearer a photograph's than noise would be."""
+    generator = torch.Generator().manual_seed(0)
+    colours = F.interpolate(torch.rand(_PROBE_TILES, 3, 7, 7, generator=generator), (size, size), mode="bilinear")
+    grain = torch.rand(colours.shape, generator=generator)
+    return (224 * colours + 31 * grain).to(torch.uint8).permute(0, 2, 3, 1).contiguous()

@@ -7,12 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lmkiln.errors import CheckError, Error, UsageError
+from lmkiln.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lmkiln.api import compile, load
     from lmkiln.runtime.engine import Completion, Engine
 
-__version__ = "0.1.0"
 __all__ = ["CheckError", "Completion", "Engine", "Error", "UsageError", "compile", "load"]
 
 # Importing torch takes seconds, which `lmkiln --help` should not pay.

@@ -35,6 +35,7 @@ def compile(
     calib_samples: int | None = None,
     calib_seqlen: int | None = None,
     random_weights: bool | None = None,
+    text_only: bool | None = None,
 ) -> Path:
     """Compiles a hub name or a folder into the artifact `output`, or adds plans to an artifact.
 

@@ -13,7 +13,7 @@ CALIBRATION_SAMPLES = 32
 CALIBRATION_SEQLEN = 512
 QUANTISER_SETTINGS = ("no_compensation", "quant_head", "calib", "calib_samples", "calib_seqlen")
 # These are fixed once an artifact exists. The others choose its plans.
-WEIGHT_SETTINGS = ("quant", "group_size", *QUANTISER_SETTINGS, "session_len", "random_weights")
+WEIGHT_SETTINGS = ("quant", "group_size", *QUANTISER_SETTINGS, "session_len", "random_weights", "text_only")
 
 _QUANT_OF_BITS = {4: "awq", 8: "smoothquant"}
 
@@ -39,6 +39,7 @@ class CompileOptions:
     calib_samples: int | None = None
     calib_seqlen: int | None = None
     random_weights: bool = False
+    text_only: bool = False
     force: bool = False
 
     def __post_init__(self) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -11,12 +12,14 @@ from lmkiln.artifacts.text import TOKENIZER_FILE, TextConfig
 from lmkiln.compiler.frontend.checkpoint.config_file import read_config
 from lmkiln.compiler.frontend.checkpoint.hub import ModelFolder, find_model
 from lmkiln.compiler.frontend.checkpoint.loader import Checkpoint, RandomCheckpoint, StoredCheckpoint
-from lmkiln.compiler.frontend.models.config import DecoderConfig, parse_config
+from lmkiln.compiler.frontend.fields import Fields
+from lmkiln.compiler.frontend.models.config import ModelConfig, parse_config
 from lmkiln.compiler.frontend.models.decoder import build_decoder
 from lmkiln.compiler.frontend.models.internvl.chat_template import with_conversation
 from lmkiln.compiler.frontend.models.internvl.config import VisionModel, parse_vision
-from lmkiln.compiler.frontend.models.internvl.names import plain_name
 from lmkiln.compiler.frontend.models.internvl.tower import admit_images, build_tower
+from lmkiln.compiler.frontend.models.multimodal import TEXT_ONLY_TYPES, decoder_name, plain_name, text_config
+from lmkiln.compiler.frontend.models.specs import DecoderSpec
 from lmkiln.compiler.frontend.tokenizer.config import read_text_config
 from lmkiln.compiler.frontend.tokenizer.definition import tokenizer_definition
 from lmkiln.errors import UsageError
@@ -28,26 +31,37 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class SourceModel:
     folder: ModelFolder
-    config: DecoderConfig
+    config: ModelConfig
     text: TextConfig
     tokenizer_json: bytes | None
     tokenizer: Tokenizer | None
-    vision: VisionModel | None = None
+    vision: VisionModel | None = None  # the tower to compile
+    skips_tower: bool = False  # the checkpoint has one that is left out
 
     @classmethod
-    def open(cls, model: str, revision: str | None = None) -> "SourceModel":
+    def open(
+        cls, model: str, revision: str | None = None, session_len: int | None = None, text_only: bool = False
+    ) -> "SourceModel":
         folder = find_model(model, revision)
         values = read_config(folder)
         vision = parse_vision(values, folder.path)
-        config = parse_config(vision.language if vision else values)
+        language = vision.language if vision else _without_tower(values, text_only)
+        config, compiled = parse_config(language, session_len), None if text_only else vision
+        skips_tower = compiled is None and language is not values
         if (definition := tokenizer_definition(folder.path)) is None:
-            return cls(folder, config, read_text_config(folder.path, lambda token: None), None, None, vision)
+            return cls(
+                folder, config, read_text_config(folder.path, lambda token: None), None, None, compiled, skips_tower
+            )
         tokenizer = Tokenizer(definition, TextConfig())
         text = read_text_config(folder.path, tokenizer.token_to_id)
         if vision:
             text = with_conversation(text, vision, folder.path, tokenizer.token_to_id, bool(tokenizer.encode("")))
         tokenizer.config = text
-        return cls(folder, config, text, definition, tokenizer, vision)
+        return cls(folder, config, text, definition, tokenizer, compiled, skips_tower)
+
+    @property
+    def decoder(self) -> DecoderSpec:
+        return self.config.decoder
 
     def graph(self, random_weights: bool, device: torch.device) -> ir.Graph:
         """The decoder."""
@@ -74,7 +88,19 @@ class SourceModel:
         if random_weights:
             return RandomCheckpoint(DTYPES[self.config.dtype], device, self.config.quantisation)
         self.folder.fetch_weights()
-        return StoredCheckpoint(self.folder.path, self.config.quantisation, plain_name if self.vision else str)
+        rename = decoder_name if self.skips_tower else plain_name if self.vision else str
+        return StoredCheckpoint(self.folder.path, self.config.quantisation, rename)
+
+
+def _without_tower(values: dict[str, Any], text_only: bool) -> dict[str, Any]:
+    """The config of a text model, or of the decoder in a checkpoint whose tower lmkiln lacks."""
+    if (kind := str(values.get("model_type"))) not in TEXT_ONLY_TYPES:
+        return values
+    if not text_only:
+        log.warning(
+            "lmkiln has no vision tower for %s, so the artifact will refuse images. --text-only accepts that.", kind
+        )
+    return text_config(Fields(values), TEXT_ONLY_TYPES[kind])
 
 
 def within_vocabulary(sequences: list[list[int]], vocabulary: int) -> list[list[int]]:

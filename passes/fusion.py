@@ -1,83 +1,69 @@
-"""Replaces runs of ops with the fused ops that a backend can lower."""
+"""Fits a graph to a backend's kernels: it fuses what the backend has one kernel for, and expands what it has not."""
 
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from lmkiln.compiler.ir.fused import AddRMSNorm, Fused, RotaryPagedAttention, W4A16SwiGLU, W8A8SwiGLU
-from lmkiln.compiler.ir.graph import inputs_of, make_node, name_of, op_of, replace, shape_of, sole_producer
-from lmkiln.compiler.ir.ops import Add, PagedAttention, RMSNorm, Rotary, Split, SwiGLU, W4A16Linear, W8A8Linear
+from lmkiln.compiler.ir import ops
+from lmkiln.compiler.ir.graph import (
+    inputs_of,
+    make_node,
+    name_of,
+    nodes_of,
+    op_of,
+    replace_nodes,
+    shape_of,
+    sole_producer,
+    take_over,
+)
 
 
-def fuse(graph: ir.Graph, fusions: Collection[type[Fused]]) -> ir.Graph:
+def fuse(graph: ir.Graph, composites: Collection[type[ops.Composite]]) -> ir.Graph:
+    """A copy of the graph with no composite ops but those of the given kinds. What matches no pattern runs unfused."""
     graph = graph.clone()
-    for fused, rewrite in _REWRITES.items():
-        if fused in fusions:
-            for node in graph:
-                rewrite(node)
+    for node, op in nodes_of(graph, ops.Composite):
+        if type(op) not in composites:
+            _expand(graph, node, op)
+    for kind, rewrite in _REWRITES.items():
+        for node in graph if kind in composites else ():
+            rewrite(node)
     return graph
+
+
+def _expand(graph: ir.Graph, node: ir.Node, composite: ops.Composite) -> None:
+    numbers = itertools.count()
+
+    def apply(op: ops.Op, *inputs: ir.Value) -> Sequence[ir.Value]:
+        graph.insert_before(node, part := make_node(op, inputs, f"{node.name}.{op.label}{next(numbers)}"))
+        return part.outputs
+
+    take_over(node.outputs, composite.compose(apply, *inputs_of(node)))
+    graph.remove(node, safe=True)
 
 
 def _fuse_add_norm(add: ir.Node) -> None:
     """An `Add` and the whole-row `RMSNorm` straight after it. The sum stays available, as the residual."""
-    if not isinstance(op_of(add), Add):
+    if not isinstance(plain := op_of(add), ops.Add):
         return
     [total] = add.outputs
-    for norm in total.consumers():
-        op = op_of(norm)
-        if isinstance(op, RMSNorm) and shape_of(gain := inputs_of(norm)[1]) == shape_of(total)[1:]:
-            fused = make_node(AddRMSNorm(op.epsilon), [*inputs_of(add), gain], name_of(norm))
-            replace([norm, add], fused, [*norm.outputs, total])
+    for norm, op in nodes_of(total.consumers(), ops.RMSNorm):
+        if shape_of(gain := inputs_of(norm)[1]) == shape_of(total)[1:]:
+            fused = make_node(ops.AddRMSNorm(op.epsilon, plain.scale), [*inputs_of(add), gain], name_of(norm))
+            replace_nodes([norm, add], fused, [*norm.outputs, total])
             return
 
 
-def _fuse_w4a16_swiglu(swiglu: ir.Node) -> None:
-    if isinstance(op_of(swiglu), SwiGLU) and (linear := sole_producer(inputs_of(swiglu)[0], W4A16Linear)):
-        op = W4A16SwiGLU(linear.attributes.get_int("group_size", 0))
-        replace([linear, swiglu], make_node(op, inputs_of(linear), name_of(linear)), swiglu.outputs)
+def _fuse_gate(glu: ir.Node) -> None:
+    """A GLU becomes the epilogue of a quantised linear that feeds nothing else. cuBLAS has no such epilogue."""
+    if isinstance(gate := op_of(glu), ops.GLU) and (node := sole_producer(inputs_of(glu)[0], ops.Linear)):
+        [(_, linear)] = nodes_of([node], ops.Linear)
+        if linear.quantised:
+            fused = make_node(ops.GatedLinear(linear, gate), inputs_of(node), name_of(node))
+            replace_nodes([node, glu], fused, glu.outputs)
 
 
-def _fuse_w8a8_swiglu(swiglu: ir.Node) -> None:
-    if isinstance(op_of(swiglu), SwiGLU) and (linear := sole_producer(inputs_of(swiglu)[0], W8A8Linear)):
-        replace([linear, swiglu], make_node(W8A8SwiGLU(), inputs_of(linear), name_of(linear)), swiglu.outputs)
-
-
-def _fuse_attention(attention: ir.Node) -> None:
-    """Split, per-head norms on both Q and K or on neither, the same rotation of both, then attention."""
-    if not isinstance(plain := op_of(attention), PagedAttention):
-        return
-    q, k, v, cache, positions, *paging = inputs_of(attention)
-    head_dim = shape_of(cache)[-1]
-    rotaries = _twins(q, k, Rotary)
-    if not rotaries or not (split := sole_producer(v, Split)):
-        return
-    q, k = (inputs_of(rotary)[0] for rotary in rotaries)
-    if norms := _twins(q, k, RMSNorm):
-        q, k = (inputs_of(norm)[0] for norm in norms)
-    gains = [inputs_of(norm)[1] for norm in norms]
-    rotation, widths = op_of(rotaries[0]), tuple(shape_of(x)[1] for x in (q, k, v))
-    assert isinstance(rotation, Rotary)
-    if (
-        tuple(split.outputs) == (q, k, v)
-        and all(sole_producer(x, Split) for x in (q, k))
-        and all(shape_of(gain) == (head_dim,) for gain in gains)
-        and all(inputs_of(rotary)[1] is positions for rotary in rotaries)
-        and 2 * len(rotation.frequencies) == head_dim
-    ):
-        epsilon = norms[0].attributes.get_float("epsilon", 0.0) if norms else 0.0
-        op = RotaryPagedAttention(widths, rotation.frequencies, epsilon, rotation.scale, plain.window, plain.bits)
-        fused = make_node(op, [*inputs_of(split), cache, positions, *paging, *gains], name_of(attention))
-        replace([split, *norms, *rotaries, attention], fused, attention.outputs)
-
-
-def _twins(q: ir.Value, k: ir.Value, kind: type[Rotary | RMSNorm]) -> list[ir.Node]:
-    first, second = sole_producer(q, kind), sole_producer(k, kind)
-    return [first, second] if first and second and op_of(first) == op_of(second) else []
-
-
-_REWRITES: dict[type[Fused], Callable[[ir.Node], None]] = {
-    AddRMSNorm: _fuse_add_norm,
-    W4A16SwiGLU: _fuse_w4a16_swiglu,
-    W8A8SwiGLU: _fuse_w8a8_swiglu,
-    RotaryPagedAttention: _fuse_attention,
+_REWRITES: dict[type[ops.Composite], Callable[[ir.Node], None]] = {
+    ops.AddRMSNorm: _fuse_add_norm,
+    ops.GatedLinear: _fuse_gate,
 }

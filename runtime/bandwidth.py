@@ -26,7 +26,7 @@ def step_bytes(executor: Executor, cached_tokens: int) -> int:
     plan = executor.plan
     modules = {name: binding.sources[0].split(".")[0] for name, binding in plan.weights.items()}
     unread = "embedding" if {"head", "logits"} & set(modules.values()) else None
-    weights = sum(size for name, size in executor.weight_bytes.items() if modules[name] != unread)
+    weights = sum(size for name, size in executor.session.weight_bytes.items() if modules[name] != unread)
     return weights + cached_tokens * plan.page_bytes(executor.key) // plan.page_size
 
 

@@ -16,7 +16,7 @@ from lmkiln.errors import Error, UsageError
 from lmkiln.runtime.core.loop import Loop
 from lmkiln.runtime.core.prompts import Prompter
 from lmkiln.runtime.core.request import Request, RequestMaker
-from lmkiln.runtime.executors.base import SeqSlice
+from lmkiln.runtime.executors.batch import Batch, SeqSlice
 from lmkiln.runtime.loader import LoadedModel
 from lmkiln.runtime.sampling.params import SamplingKeywords, SamplingParams
 from lmkiln.runtime.sampling.scores import TokenScore
@@ -93,7 +93,7 @@ class Engine:
                 starts = [*range(0, prefill, executor.plan.max_tokens), *range(prefill, len(ids))]
                 spans = zip(starts, [*starts[1:], len(ids)], strict=True)
                 steps = ([SeqSlice(ids[start:end], start, pages, outputs=end - start)] for start, end in spans)
-                logits = torch.cat([executor.forward(step).float().cpu() for step in steps])
+                logits = torch.cat([executor.forward(Batch(step)).float().cpu() for step in steps])
                 executor.confirm()
                 return logits.numpy()
             finally:

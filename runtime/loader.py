@@ -23,8 +23,8 @@ from lmkiln.runtime.core.loop import Loop
 from lmkiln.runtime.distributed.executor import DistributedExecutor
 from lmkiln.runtime.distributed.worker import run_worker
 from lmkiln.runtime.executors.base import Executor, Limits
-from lmkiln.runtime.executors.registry import EXECUTORS, open_executor, unsupported_reason
 from lmkiln.runtime.probes import replay_probes
+from lmkiln.runtime.registry import KINDS, open_executor, unsupported_reason
 from lmkiln.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def load_model(
     except torch.OutOfMemoryError:
         size = f"{artifact.weight_bytes / 1e9:.1f} GB"
         raise UsageError(f"The GPU has too little free memory for {folder}, whose weights take {size}.") from None
-    log.info("Loaded %s on %s. Its probes pass, off by %s.", entry.key, executor.place, error)
+    log.info("Loaded %s on %s. Its probes pass, off by %s.", entry.key, executor.session.place, error)
     return LoadedModel(executor, text, tokenizer, vision)
 
 
@@ -162,5 +162,5 @@ def _explain(obstacles: dict[PlanKey, str]) -> str:
 
 def _preference(entry: PlanEntry) -> tuple[int, ...]:
     key = entry.key
-    rank = [*EXECUTORS, key.kind].index(key.kind)
+    rank = [*KINDS, key.kind].index(key.kind)
     return rank, key.tp, -key.kv_bits, -(ARCHITECTURES[key.arch].number if key.arch in ARCHITECTURES else 0)

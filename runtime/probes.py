@@ -10,7 +10,8 @@ import torch
 from lmkiln.artifacts.plans import pages_for
 from lmkiln.artifacts.probes import Deviation, Probe, row_errors, sketch
 from lmkiln.errors import CheckError, UsageError
-from lmkiln.runtime.executors.base import Executor, SeqSlice
+from lmkiln.runtime.executors.base import Executor
+from lmkiln.runtime.executors.batch import Batch, SeqSlice
 
 _DECODED = 4  # tokens at each probe's end
 _CHECKED = 16  # tokens at the end of a prefill chunk; they attend to all the others
@@ -31,10 +32,12 @@ class _Span(NamedTuple):
 
 
 def replay_probes(executor: Executor, probes: Sequence[Probe], tolerance: Deviation) -> Deviation:
+    place = executor.session.place
+
     def require(error: float, limit: float, what: str) -> None:
         if error > limit:
             raise CheckError(
-                f"The plan {executor.key} failed its probes on {executor.place} in {what}: its logits are off by "
+                f"The plan {executor.key} failed its probes on {place} in {what}: its logits are off by "
                 f"{error:.3g} of their size, where {limit:.3g} is allowed. It would give wrong answers, so it was not "
                 "started."
             )
@@ -45,7 +48,7 @@ def replay_probes(executor: Executor, probes: Sequence[Probe], tolerance: Deviat
         expected = torch.cat([span.probe.expected[span.end - span.outputs : span.end] for span in spans])
         rows = sum(span.end - span.start for span in spans)
         phase = "decode" if rows == len(spans) else "prefill"
-        errors[phase].append(row_errors(sketch(executor.forward(seqs)), expected))
+        errors[phase].append(row_errors(sketch(executor.forward(Batch(seqs))), expected))
         executor.confirm()
         step = f"a {phase} step of {rows} rows"
         require(float(errors[phase][-1].max()), tolerance.worst, step)

@@ -1,29 +1,20 @@
-"""The one canonical layout of a 4-bit weight. Quantisers and importers make it; executors repack from it."""
+"""4-bit weights with a scale and a zero point for each group of inputs: what AWQ and GPTQ make."""
 
+import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from lmkiln.artifacts.formats.base import KernelFormat, Part, WeightFormat
+from lmkiln.artifacts.formats.layouts import CHUNK, TILE, whole_tiles, with_gated
+from lmkiln.artifacts.sharding import Slice
 
 GROUP_SIZES = (128, 64, 32)
 MAX_CODE = 15
-
-
-class Int4Weight(NamedTuple):
-    """weight[n, k] = (code[n, k] - zeros[n, k // group_size]) * scales[n, k // group_size]"""
-
-    codes: Tensor  # uint8 [N, K / 2], the even column in the low nibble
-    scales: Tensor  # float [N, K / group_size]
-    zeros: Tensor  # uint8 [N, K / group_size], 0..15
-
-    @property
-    def group_size(self) -> int:
-        return 2 * self.codes.shape[1] // self.scales.shape[1]
-
-    def dequantise(self) -> Tensor:
-        """float32 [N, K]"""
-        grouped = unpack_nibbles(self.codes).unflatten(1, (-1, self.group_size)).float()
-        return grouped.sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(1)
+_SMALLEST_SCALE = 2.0**-24  # float16's
 
 
 def pack_nibbles(values: Tensor) -> Tensor:
@@ -33,3 +24,100 @@ def pack_nibbles(values: Tensor) -> Tensor:
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
+
+
+class QuantParams(NamedTuple):
+    """The scale and zero point of each group. Both fields are [..., 1], to broadcast over a group."""
+
+    scale: Tensor
+    zero: Tensor
+
+    @classmethod
+    def spanning(cls, low: Tensor, high: Tensor) -> "QuantParams":
+        """The range is widened to hold zero, or the zero point would not fit four bits."""
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        scale = ((high - low) / MAX_CODE).clamp(min=_SMALLEST_SCALE).half().float()  # as it will be stored
+        return cls(scale, (-low / scale).round().clamp(0, MAX_CODE))
+
+    @classmethod
+    def around(cls, groups: Tensor) -> "QuantParams":
+        return cls.spanning(groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True))
+
+    def steps(self, groups: Tensor) -> Tensor:
+        """The nearest codes, less the zero point."""
+        return (groups / self.scale).round_().clamp_(-self.zero, MAX_CODE - self.zero)
+
+    def error(self, groups: Tensor) -> Tensor:
+        return self.steps(groups).mul_(self.scale).sub_(groups)
+
+    def encode(self, steps: Tensor) -> tuple[Tensor, ...]:
+        """steps is [N, K / group_size, group_size]."""
+        codes = (steps + self.zero).to(torch.uint8).flatten(1)
+        return (pack_nibbles(codes), self.scale[..., 0].half(), self.zero[..., 0].to(torch.uint8))
+
+
+def _records(dtype: torch.dtype, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    """int32 [chunks, tiles, words]: the `Record`s of int4.cuh. Inputs past the last have a scale of zero."""
+    groups_per_chunk = CHUNK // (2 * codes.shape[1] // scales.shape[1])
+    codes, scales, zeros = map(whole_tiles, (codes, scales, zeros))
+    tiles = len(codes) // TILE
+
+    # A feature is (tile, g, odd); an input is (chunk, half, step, far, t, second), far being 8 inputs on.
+    nibbles = unpack_nibbles(F.pad(codes, (0, -codes.shape[1] % (CHUNK // 2)))).view(tiles, 8, 2, -1, 2, 4, 2, 4, 2)
+    tile, g, odd, chunk, half, step, far, t, second = range(9)
+    words = pack_nibbles(nibbles.permute(chunk, tile, half, g, t, step, second, far, odd).flatten(2))
+
+    offsets = (128, 128) if dtype == torch.bfloat16 else (1024, 64)  # what unpacking adds to even and odd rows
+    shifted = zeros + torch.tensor(offsets, device=zeros.device).repeat(len(zeros) // 2)[:, None]
+    params = F.pad(torch.stack([scales.to(dtype), shifted.to(dtype)]), (0, -scales.shape[1] % groups_per_chunk))
+    field, tile, g, odd, chunk, group = range(6)
+    params = params.view(2, tiles, 8, 2, -1, groups_per_chunk).permute(chunk, tile, group, g, field, odd).flatten(2)
+    return torch.cat([words, params.contiguous().view(torch.uint8)], dim=-1).view(torch.int32)
+
+
+@dataclass(frozen=True)
+class Int4(WeightFormat):
+    """weight[n, k] = (code[n, k] - zeros[n, k // group_size]) * scales[n, k // group_size]"""
+
+    group_size: int
+
+    bits = 4
+    input_step = min(GROUP_SIZES)
+    layouts = with_gated("w4_records", _records)
+
+    @property
+    def name(self) -> str:
+        return f"int4_g{self.group_size}"
+
+    def parts(self, outputs: int, inputs: int) -> dict[str, Part]:
+        groups = (outputs, -(-inputs // self.group_size))
+        return {
+            "codes": Part((outputs, inputs // 2), torch.uint8),  # the even column in the low nibble
+            "scales": Part(groups, torch.float16),
+            "zeros": Part(groups, torch.uint8),
+        }
+
+    def quantise(self, weight: Tensor) -> tuple[Tensor, ...]:
+        groups = weight.unflatten(1, (-1, self.group_size))
+        params = QuantParams.around(groups)
+        return params.encode(params.steps(groups))
+
+    def dequantise(self, *parts: Tensor) -> Tensor:
+        codes, scales, zeros = parts
+        grouped = unpack_nibbles(codes).unflatten(1, (-1, self.group_size)).float()
+        return grouped.sub_(zeros[..., None]).mul_(scales[..., None]).flatten(1)
+
+    def slice_inputs(self, start: int, end: int) -> tuple[WeightFormat, tuple[Slice | None, ...]]:
+        """Where a split falls within a group, groups are subdivided. That repeats their scales, and loses nothing."""
+        size = math.gcd(self.group_size, start, end)
+        groups = Slice(1, ((start // size, end // size),), repeat=self.group_size // size)
+        return Int4(size), (Slice.of_columns(start // 2, end // 2), groups, groups)
+
+    def kernel(self, activations: str) -> KernelFormat:
+        return KernelFormat(
+            "gemm/int4.cuh",
+            f"Int4Weights<{self.group_size}>",
+            record_bytes=TILE * CHUNK // 2 + 4 * TILE * (CHUNK // self.group_size),
+            operands={"weights": ("w4_records", self.part_names)},
+            zero_points=True,
+        )

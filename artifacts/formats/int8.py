@@ -1,26 +1,44 @@
-"""The one canonical layout of an 8-bit weight, and the rounding of the activations that it multiplies."""
+"""int8 weights with a scale for each output, which multiply int8 activations: what SmoothQuant makes."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-MAX_CODE = 127
-SMALLEST_SCALE = 1e-30  # of a row of zeros
+from lmkiln.artifacts.formats.activations import INT8
+from lmkiln.artifacts.formats.base import KernelFormat, Part, WeightFormat
+from lmkiln.artifacts.formats.layouts import CHUNK, TILE
+from lmkiln.artifacts.sharding import Slice
 
 
-class Int8Weight(NamedTuple):
+def _unsigned_transposed(dtype: torch.dtype, codes: Tensor) -> Tensor:
+    """uint8 [K, N]: the codes plus 128, for ONNX Runtime."""
+    return (codes.view(torch.uint8) ^ 128).T
+
+
+@dataclass(frozen=True)
+class Int8(WeightFormat):
     """weight[n, k] = codes[n, k] * scales[n]"""
 
-    codes: Tensor  # int8 [N, K]
-    scales: Tensor  # float32 [N]
+    name = "int8"
+    bits = 8
+    activations = ("int8",)
+    layouts: ClassVar = {"unsigned_transposed": _unsigned_transposed}
 
-    @classmethod
-    def nearest(cls, rows: Tensor) -> "Int8Weight":
-        """Symmetric, with each row's largest magnitude at 127. A step's activations are rounded so too."""
-        scales = (rows.abs().amax(1).float() / MAX_CODE).clamp_min(SMALLEST_SCALE)
-        return cls((rows / scales[:, None]).round().to(torch.int8), scales)
+    def parts(self, outputs: int, inputs: int) -> dict[str, Part]:
+        return {"codes": Part((outputs, inputs), torch.int8), "scales": Part((outputs,), torch.float32)}
 
-    def dequantise(self) -> Tensor:
-        """float32 [N, K]"""
-        return self.codes.float().mul_(self.scales[:, None])
+    def quantise(self, weight: Tensor) -> tuple[Tensor, ...]:
+        return INT8.quantise(weight)
+
+    def dequantise(self, *parts: Tensor) -> Tensor:
+        codes, scales = parts
+        return codes.float().mul_(scales[:, None])
+
+    def slice_inputs(self, start: int, end: int) -> tuple[WeightFormat, tuple[Slice | None, ...]]:
+        return self, (Slice.of_columns(start, end), None)
+
+    def kernel(self, activations: str) -> KernelFormat:
+        operands = {"weights": ("w8_records", ("codes",)), "scales": ("w8_scales", ("scales",))}
+        return KernelFormat("gemm/int8.cuh", "Int8Weights", TILE * CHUNK, operands)

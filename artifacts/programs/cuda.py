@@ -4,10 +4,12 @@ A plan stores these beside its cubins, so it runs the same way under a later lmk
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 # Names that every launch may use, beside its routine's operands and sizes.
 ROWS = "rows"
 SEQUENCES = "sequences"
+TABLE_WIDTH = "table_width"
 PROCESSORS = "processors"  # of the card that runs it
 WORKSPACE = "workspace"
 NULL = "null"
@@ -32,7 +34,7 @@ class Extent:
 
 @dataclass(frozen=True)
 class TmaDescriptor:
-    """An operand passed as a tensor map: a [rows, columns] matrix, read in swizzled boxes of [box_rows, 64]."""
+    """An operand that TMA reads: a [rows, columns] matrix, read in swizzled boxes of [box_rows, 64]."""
 
     columns: int
     box_rows: int
@@ -47,7 +49,7 @@ class Launch:
     arguments: tuple[str, ...]
     shared_bytes: int = 0
     cluster: int = 1  # blocks, along z
-    dependent: bool = False  # may start before the previous kernel ends
+    dependent: bool = False  # programmatic dependent launch (PDL): it may start before the previous kernel ends
     tensor_maps: dict[str, TmaDescriptor] = field(default_factory=dict)
 
 
@@ -87,13 +89,14 @@ class Routine:
 
 @dataclass(frozen=True)
 class Call:
-    routine: str  # a key of `Program.routines`, `CUBLAS_LINEAR`, or a collective
+    routine: str  # a key of `Program.routines`, a key of `TORCH_OPS`, or a collective
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     widths: tuple[int, ...] = ()  # of each rank's part, in an all-gather
+    attributes: dict[str, Any] = field(default_factory=dict)  # the keywords of a torch op
 
 
-CUBLAS_LINEAR = "cublas_linear"
+CUBLAS_LINEAR = "cublas_linear"  # the torch op of an unquantised linear
 
 
 @dataclass(frozen=True)

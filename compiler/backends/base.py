@@ -1,14 +1,20 @@
 """What every backend offers."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
+import torch
 
-from lmkiln.artifacts.plans import Plan, PlanKey
+from lmkiln.artifacts.formats import LAYOUTS
+from lmkiln.artifacts.formats.base import WeightFormat
+from lmkiln.artifacts.plans import DTYPES, Plan, PlanKey, TensorSpec
 from lmkiln.compiler.ir.evaluator import Progress
-from lmkiln.compiler.ir.fused import Fused
+from lmkiln.compiler.ir.graph import caches_of, name_of, shape_of, weight_of
+from lmkiln.compiler.ir.ops.base import Composite
 
 
 @dataclass(frozen=True)
@@ -26,11 +32,46 @@ class Lowered:
     files: dict[str, bytes]
     ops: dict[str, int]  # how many of each op or plugin it holds
     built_with: dict[str, str]  # library -> version
+    features: frozenset[str] = frozenset()  # what its files require of a runtime, beside what the plan shows
+
+    @property
+    def requires(self) -> set[str]:
+        return self.plan.features | self.features
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Backend:
-    fusions: frozenset[type[Fused]]
+    """It lowers any graph: one rank's share of a decoder, or a vision tower."""
+
+    composites: frozenset[type[Composite]] = frozenset()  # the fused ops that it has kernels for
     check: Callable[[ir.Graph, PlanKey], None]  # refuses, before the long work, whatever `lower` could not do
-    lower: Callable[[ir.Graph, LoweringJob], Lowered]  # takes one rank's graph
+    lower: Callable[[ir.Graph, LoweringJob], Lowered]
+    packs: Callable[[PlanKey, WeightFormat], bool]  # whether it has an operator for a format, or must dequantise it
+    tools: Callable[[PlanKey], list[object]]  # identifies what it builds with, so that a change makes its plans stale
     embeds_weights: bool = False  # in its files, which ranks of equal shapes therefore cannot share
+
+
+def make_plan(graph: ir.Graph, key: PlanKey, **fields: Any) -> Plan:
+    """A plan with the graph's inputs and outputs."""
+
+    def specs(values: Iterable[ir.Value]) -> dict[str, TensorSpec]:
+        return {name_of(value): TensorSpec(dtype_of(value, key.dtype), shape_of(value)) for value in values}
+
+    state = caches_of(graph)
+    return Plan(inputs=specs(x for x in graph.inputs if x.name not in state), outputs=specs(graph.outputs), **fields)
+
+
+def dtype_of(value: ir.Value, floats: str) -> str:
+    """The type that a plan gives a value of the IR, whose floats are all float32."""
+    assert value.dtype is not None
+    return floats if value.dtype == ir.DataType.FLOAT else value.dtype.name.lower()
+
+
+def count_ops(labels: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(labels).most_common())
+
+
+def laid_out_blank(layout: str, dtype: str, sources: Iterable[ir.Value]) -> torch.Tensor:
+    """The shape and type that a layout gives these weights, as a tensor on the meta device."""
+    blanks = (torch.empty(shape_of(x), dtype=weight_of(x).torch_dtype, device="meta") for x in sources)
+    return LAYOUTS[layout](DTYPES[dtype], *blanks)

@@ -9,11 +9,12 @@ from typing import Any
 
 import onnx_ir as ir
 
+from lmkiln.artifacts.attention import KV_BITS
+from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.artifacts.plans import PlanKey
 from lmkiln.compiler.backends.base import Backend
-from lmkiln.compiler.ir.graph import op_of
-from lmkiln.compiler.ir.kv import KV_BITS
-from lmkiln.compiler.ir.ops import W4A16Linear
+from lmkiln.compiler.ir.graph import nodes_of
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.errors import UsageError
 from lmkiln.plugins.ascend import chips
 from lmkiln.plugins.cuda.architectures import (
@@ -108,7 +109,7 @@ def check_tunable(keys: Sequence[PlanKey]) -> None:
 
 def with_fastest_products(key: PlanKey, graph: ir.Graph) -> PlanKey:
     """What `--dtype auto` adds once the weights are known: on a CPU, 4-bit is fast only with int8 products."""
-    four_bit = any(isinstance(op_of(node), W4A16Linear) for node in graph)
+    four_bit = any(isinstance(op.format, Int4) for _, op in nodes_of(graph, Linear))
     return replace(key, int8_products=four_bit and TARGETS[key.target].int8_products)
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from lmkiln.artifacts.plans import DTYPES
 from lmkiln.errors import UsageError
 
 
@@ -39,6 +40,12 @@ class Fields:
             raise self._invalid(key, "a list of strings")
         return value
 
+    def numbers(self, key: str, length: int) -> list[float]:
+        value = self.values.get(key)
+        if not isinstance(value, list) or len(value) != length or not all(type(x) in (int, float) for x in value):
+            raise self._invalid(key, f"a list of {length} numbers")
+        return value
+
     def section(self, key: str) -> dict[str, Any]:
         value = self.values.get(key, {})
         if not isinstance(value, dict):
@@ -63,3 +70,8 @@ class Fields:
 
     def _show(self, key: str) -> str:
         return f"{json.dumps(self.values[key]):.80}"
+
+
+def checkpoint_dtype(config: Fields) -> str:
+    dtype = str(config.values.get("dtype", config.values.get("torch_dtype")))
+    return dtype if dtype in DTYPES else "float32"

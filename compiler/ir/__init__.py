@@ -1,1 +1,1 @@
-"""A graph of a dozen ops over packed tokens, each with one shape rule and one reference implementation."""
+"""The IR: an `onnx_ir` graph of lmkiln's ops over packed tokens, and the evaluator that runs their references."""

@@ -3,29 +3,31 @@
 It calibrates the passes and is the oracle for every backend.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts import plans
-from lmkiln.artifacts.formats.int8 import Int8Weight
-from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of, weight_of
-from lmkiln.compiler.ir.ops import Op, W4A16Linear
-from lmkiln.compiler.ir.vision import IMAGE_INPUTS, image_input
+from lmkiln.artifacts.formats.activations import ACTIVATIONS, INT8, UNROUNDED
+from lmkiln.artifacts.formats.int4 import Int4
+from lmkiln.compiler.ir.feeds import Feed, token_feeds
+from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, weight_of
+from lmkiln.compiler.ir.ops.base import Composite, Op
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.errors import UsageError
 
-Batch = list[Sequence[int]]
 Block = list[ir.Node]
 Observer = Callable[[ir.Node, list[Tensor]], None]
 Progress = Callable[[float], None]  # takes the share of the work that is done
 
-_BATCH_TOKENS = 1024
-_ALL = slice(None)
 _LOW_BITS = (1 << 13) - 1  # those of float32's mantissa that float16 lacks
+
+
+def part_of(progress: Progress, index: int, count: int) -> Progress:
+    """Reports one of `count` equal parts of the work."""
+    return lambda share: progress((index + share) / count)
 
 
 class Float16Overflow(UsageError):
@@ -40,15 +42,21 @@ def damaged(where: str) -> UsageError:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """The rounding of a device, imitated to show what it costs."""
+    """An imitation of how a device rounds, which shows how far a correct plan may stray from the exact result."""
 
     dtype: torch.dtype = torch.float32  # of weights and activations
     jitter: bool = False  # cuts activations to float16's precision, but not to its range
     int8_products: bool = False  # a 4-bit linear rounds each group of its input to int8
+    ranks: int = 1  # each of which rounds its part of a token's activations with a scale of its own
 
-    def run(self, op: Op, x: Tensor, *others: Tensor) -> list[Tensor]:
-        if self.int8_products and isinstance(op, W4A16Linear):
-            x = Int8Weight.nearest(x.reshape(-1, op.group_size)).dequantise().view(x.shape)
+    def run(self, op: Op, x: Tensor, *others: Tensor) -> Sequence[Tensor]:
+        if isinstance(op, Composite):
+            return op.compose(self.run, x, *others)
+        if isinstance(op, Linear) and self.int8_products and isinstance(op.format, Int4):
+            x = INT8.round(x.reshape(-1, op.format.group_size)).view(x.shape)
+        if isinstance(op, Linear) and self.ranks > 1 and op.rounds_activations:
+            x = torch.cat([ACTIVATIONS[op.activations].round(part) for part in x.tensor_split(self.ranks, 1)], 1)
+            op = replace(op, activations=UNROUNDED)
         outputs = [output.to(self.dtype).float() for output in op.reference(x, *others)]
         return [(y.view(torch.int32) & ~_LOW_BITS).view(y.dtype) for y in outputs] if self.jitter else outputs
 
@@ -70,20 +78,13 @@ def split_into_blocks(graph: ir.Graph) -> list[Block]:
 
 
 class Evaluator:
-    """Carries whole sequences through a graph, block by block. `batches` picks the batches of them that it takes."""
+    """Carries some batches through a graph, block by block."""
 
-    def __init__(
-        self,
-        sequences: Sequence[Sequence[int]],
-        device: torch.device,
-        arithmetic: Arithmetic = EXACT,
-        batches: slice = _ALL,
-    ) -> None:
+    def __init__(self, feeds: Sequence[Feed], device: torch.device, arithmetic: Arithmetic = EXACT) -> None:
+        self._feeds = feeds
         self._device = device
         self._arithmetic = arithmetic
-        self._batches = [*_batches(sequences)][batches]
-        self._steps = [_step_inputs(batch, device) for batch in self._batches]
-        self._hidden: list[Tensor | None] = [None] * len(self._steps)
+        self._hidden: list[Tensor | None] = [None] * len(feeds)
 
     @property
     def activations(self) -> list[Tensor]:
@@ -94,24 +95,25 @@ class Evaluator:
         for index, output in enumerate(self._outputs(block, observe)):
             self._hidden[index] = output
 
-    def logits(self, graph: ir.Graph, progress: Progress = lambda share: None) -> Iterator[Tensor]:
-        """float32 [tokens, vocabulary] for each sequence in turn."""
-        *body, head = split_into_blocks(graph)
+    def run(self, graph: ir.Graph, progress: Progress = lambda share: None) -> Iterator[Tensor]:
+        """The graph's float32 output for each batch in turn."""
+        *body, last = split_into_blocks(graph)
         for done, block in enumerate(body, start=1):
             self.advance(block)
             progress(done / len(body))
-        for step, output in zip(self._steps, self._outputs(head, None), strict=True):
-            yield from output.split(step[plans.QUERY_STARTS].diff().tolist())
+        yield from self._outputs(last, None)
 
     def _outputs(self, block: Block, observe: Observer | None) -> Iterator[Tensor]:
         operands = {value for node in block for value in inputs_of(node)}
         weights = {value: self._load(value) for value in operands if value.is_initializer()}
-        for batch, step, hidden in zip(self._batches, self._steps, self._hidden, strict=True):
+        for feed, hidden in zip(self._feeds, self._hidden, strict=True):
             values = dict(weights)
             for node in block:
                 for value in inputs_of(node):
                     if value not in values:
-                        values[value] = self._feed(value, batch, step, hidden)
+                        given = feed(value).to(self._device) if value.is_graph_input() else hidden
+                        assert given is not None
+                        values[value] = given
                 inputs = [values[value] for value in inputs_of(node)]
                 if observe:
                     observe(node, inputs)
@@ -125,18 +127,6 @@ class Evaluator:
         tensor = weight_of(value).load().to(self._device)
         return tensor.to(self._arithmetic.dtype).float() if tensor.is_floating_point() else tensor
 
-    def _feed(self, value: ir.Value, batch: Batch, step: dict[str, Tensor], hidden: Tensor | None) -> Tensor:
-        if not value.is_graph_input():
-            assert hidden is not None
-            return hidden
-        if value.name in step:
-            return step[name_of(value)]
-        if value.name in IMAGE_INPUTS:
-            return image_input(value, batch).to(self._device)
-        _, pair, kv_heads, _, head_dim = shape_of(value)  # a cache: one page per sequence
-        longest = int(step[plans.POSITIONS].max()) + 1
-        return torch.zeros(len(step[plans.PAGE_TABLE]), pair, kv_heads, longest, head_dim, device=self._device)
-
     def _not_finite(self, values: dict[ir.Value, Tensor]) -> UsageError:
         culprit = next((value for value, tensor in values.items() if not tensor.isfinite().all()), [*values][-1])
         if self._arithmetic.dtype == torch.float16:
@@ -144,23 +134,20 @@ class Evaluator:
         return damaged(name_of(culprit))
 
 
-def _batches(sequences: Sequence[Sequence[int]]) -> Iterator[Batch]:
-    batch: Batch = []
-    for sequence in sequences:
-        if batch and sum(map(len, batch)) + len(sequence) > _BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(sequence)
-    yield batch
+def evaluate_logits(
+    graph: ir.Graph,
+    sequences: Sequence[Sequence[int]],
+    device: torch.device,
+    arithmetic: Arithmetic = EXACT,
+    progress: Progress = lambda share: None,
+) -> Iterator[Tensor]:
+    """A decoder's float32 logits [tokens, vocabulary] for each sequence in turn."""
+    feeds = token_feeds(sequences)
+    for feed, logits in zip(feeds, Evaluator(feeds, device, arithmetic).run(graph, progress), strict=True):
+        yield from logits.split(feed.lengths)
 
 
-def _step_inputs(sequences: Batch, device: torch.device) -> dict[str, Tensor]:
-    starts = [0, *itertools.accumulate(map(len, sequences))]
-    inputs = {
-        plans.TOKEN_IDS: [token for sequence in sequences for token in sequence],
-        plans.POSITIONS: [position for sequence in sequences for position in range(len(sequence))],
-        plans.QUERY_STARTS: starts,
-        plans.PAGE_TABLE: [[page] for page in range(len(sequences))],
-        plans.LOGIT_ROWS: list(range(starts[-1])),
-    }
-    return {name: torch.tensor(values, device=device) for name, values in inputs.items()}
+def evaluate_features(tower: ir.Graph, pixels: Tensor, device: torch.device, arithmetic: Arithmetic = EXACT) -> Tensor:
+    """A vision tower's float32 features for some tiles, on the CPU."""
+    [features] = Evaluator([lambda value: pixels], device, arithmetic).run(tower)
+    return features.cpu()

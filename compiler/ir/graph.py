@@ -1,14 +1,14 @@
 """Building, reading, editing and checking an `onnx_ir` graph of lmkiln's ops."""
 
-import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import onnx_ir as ir
+import torch
+from torch import Tensor
 
 from lmkiln.artifacts.plans import Cache
-from lmkiln.artifacts.writer import Location
-from lmkiln.compiler.ir.ops import Op, Shape, ShapeError
+from lmkiln.compiler.ir.ops.base import Op, Shape, ShapeError
 from lmkiln.compiler.ir.weights import Weight
 from lmkiln.errors import CheckError
 
@@ -16,17 +16,34 @@ DOMAIN = "lmkiln"
 IR_VERSION = 10
 
 
+OPSET = 2  # `migration.py` reads version 1
+
+Item = TypeVar("Item", bound=Op)
+
+
 def make_node(op: Op, inputs: Sequence[ir.Value], name: str) -> ir.Node:
-    assert dataclasses.is_dataclass(op)
+    """The node carries the op itself. Its attributes are written only when the graph is stored."""
     shapes = op.shapes(*map(shape_of, inputs))
     names = [name] if len(shapes) == 1 else [f"{name}.{index}" for index in range(len(shapes))]
     outputs = [ir.val(output, ir.DataType.FLOAT, shape) for output, shape in zip(names, shapes, strict=True)]
-    return ir.node(type(op).__name__, inputs, dataclasses.asdict(op), domain=DOMAIN, outputs=outputs, name=name)
+    node = ir.node(type(op).__name__, inputs, domain=DOMAIN, outputs=outputs, name=name)
+    set_op(node, op)
+    return node
 
 
 def op_of(node: ir.Node) -> Op:
-    attributes: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()}
-    return Op.by_name[node.op_type](**{k: tuple(v) if isinstance(v, list) else v for k, v in attributes.items()})
+    op: Op = node.meta["op"]
+    return op
+
+
+def set_op(node: ir.Node, op: Op) -> None:
+    """For an op that takes the node's inputs and gives its outputs."""
+    node.op_type, node.meta["op"] = type(op).__name__, op
+
+
+def nodes_of(graph: Iterable[ir.Node], kind: type[Item]) -> list[tuple[ir.Node, Item]]:
+    """The nodes whose ops are of that kind, each with its op."""
+    return [(node, op) for node in graph if isinstance(op := op_of(node), kind)]
 
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
@@ -66,14 +83,19 @@ def sole_producer(value: ir.Value, kind: type[Op]) -> ir.Node | None:
     return node if node is not None and private and node.op_type == kind.__name__ else None
 
 
-def replace(old: Sequence[ir.Node], new: ir.Node, outputs: Iterable[ir.Value]) -> None:
+def take_over(old: Iterable[ir.Value], new: Iterable[ir.Value]) -> None:
+    """Gives each new value the consumers and the name of an old one."""
+    for before, after in zip(old, new, strict=True):
+        before.replace_all_uses_with(after, replace_graph_outputs=True)
+        after.name = before.name
+
+
+def replace_nodes(old: Sequence[ir.Node], new: ir.Node, outputs: Iterable[ir.Value]) -> None:
     """Puts `new` where the last of `old` was. Its outputs take over from `outputs`, names included."""
     graph = old[-1].graph
     assert isinstance(graph, ir.Graph)
     graph.insert_before(old[-1], new)
-    for before, after in zip(outputs, new.outputs, strict=True):
-        before.replace_all_uses_with(after, replace_graph_outputs=True)
-        after.name = before.name
+    take_over(outputs, new.outputs)
     weights = {value for node in old for value in inputs_of(node) if value.is_initializer()}
     graph.remove(old, safe=True)
     for value in weights:
@@ -82,8 +104,41 @@ def replace(old: Sequence[ir.Node], new: ir.Node, outputs: Iterable[ir.Value]) -
 
 
 def caches_of(graph: ir.Graph) -> dict[str, Cache]:
-    pools = {name_of(value): shape_of(value) for value in graph.inputs if len(shape_of(value)) == 5}
-    return {name: Cache(kv_heads=shape[2], head_dim=shape[4]) for name, shape in pools.items()}
+    """The graph's inputs that its ops declare as state."""
+    return {name_of(inputs_of(node)[index]): cache for node in graph for index, cache in op_of(node).state.items()}
+
+
+def rewrite_ops(graph: ir.Graph, kind: type[Item], rewrite: Callable[[Item], Op]) -> ir.Graph:
+    """A copy of the graph, in which each op of that kind is rewritten."""
+    graph = graph.clone()
+    for node, op in nodes_of(graph, kind):
+        set_op(node, rewrite(op))
+    return graph
+
+
+class GraphBuilder:
+    """Writes a graph from its first node to its last. `scope` goes before the names of what is added."""
+
+    def __init__(self, name: str | None) -> None:
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={DOMAIN: OPSET}, name=name)
+        self.scope = ""
+
+    def input(self, name: str, shape: Shape, dtype: ir.DataType | None = ir.DataType.INT32) -> ir.Value:
+        value = ir.val(self.scope + name, dtype, shape)
+        self.graph.inputs.append(value)
+        return value
+
+    def weight(self, name: str, shape: Sequence[int], dtype: torch.dtype, load: Callable[[], Tensor]) -> ir.Value:
+        return add_weight(self.graph, Weight(self.scope + name, shape, dtype, load))
+
+    def node(self, name: str, op: Op, *inputs: ir.Value) -> Sequence[ir.Value]:
+        self.graph.append(node := make_node(op, inputs, self.scope + name))
+        return node.outputs
+
+    def apply(self, name: str, op: Op, *inputs: ir.Value) -> ir.Value:
+        """For an op with one output."""
+        [output] = self.node(name, op, *inputs)
+        return output
 
 
 def check(graph: ir.Graph, stage: str) -> None:
@@ -108,17 +163,6 @@ def check(graph: ir.Graph, stage: str) -> None:
             raise fail(f"the weight {value.name} is unused")
     if not known.issuperset(graph.outputs):
         raise fail("nothing makes its output")
-
-
-def serialise(graph: ir.Graph, locations: Mapping[str, Location]) -> bytes:
-    """An ONNX file, as Netron opens, whose weights are external data: spans of the artifact's shards."""
-    graph = graph.clone()
-    for name, value in graph.initializers.items():
-        weight, where = weight_of(value), locations[name]
-        value.const_value = ir.ExternalTensor(
-            where.file, where.offset, weight.nbytes, weight.dtype, shape=weight.shape, name=name
-        )
-    return to_bytes(graph)
 
 
 def to_bytes(graph: ir.Graph) -> bytes:

@@ -6,10 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts.formats.kv import SMALLEST_STEP as SMALLEST_STEP
-from lmkiln.artifacts.formats.kv import mixing_run
-
-KV_BITS = (16, 8, 4)
+from lmkiln.artifacts.attention import SMALLEST_STEP, mixing_run
 
 
 @functools.cache

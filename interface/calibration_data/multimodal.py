@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lmkiln.compiler.ir.vision import MultimodalSample
-from lmkiln.compiler.towers import evaluate_tower
+from lmkiln.compiler.ir.evaluator import evaluate_features
+from lmkiln.compiler.ir.feeds import MultimodalSample
 from lmkiln.errors import UsageError
 from lmkiln.runtime.multimodal.images import ImageReader, is_image, source_of
 from lmkiln.runtime.multimodal.prompts import ImagePrompter, images_of
@@ -28,7 +28,7 @@ class MultimodalSampler:
 
     def __call__(self, messages: Messages) -> MultimodalSample:
         """Its images get as many tiles as fit in a sample's length, and at least one each."""
-        config, tokenizer, context = self._config, self._source.require_tokenizer(), self._source.config.context
+        config, tokenizer, context = self._config, self._source.require_tokenizer(), self._source.decoder.context
         room = self._length // config.tokens_per_tile // sum(len(images_of(message)) for message in messages)
         cap = min(max(room - config.tiling.thumbnail, 1), config.tiling.max_tiles)
         prompter = ImagePrompter(config, tokenizer.token_to_id, ImageReader(config.tiling, max_tiles=cap))
@@ -42,7 +42,7 @@ class MultimodalSampler:
         features = []
         for image in images:
             pixels = torch.from_numpy(np.stack([tile.pixels for tile in image.tiles]))
-            features.append((image.start, evaluate_tower(self._tower, pixels, self._device)))
+            features.append((image.start, evaluate_features(self._tower, pixels, self._device)))
         return MultimodalSample(ids, features, hashlib.sha256(b"".join(image.digest for image in images)).hexdigest())
 
     def _with_files(self, message: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -75,7 +75,7 @@ def artifact_for(model: str, options: CompileOptions) -> Path:
         return artifact
 
     from lmkiln.passes.quantise.distributed import init_distributed
-    from lmkiln.pipeline.cache import cache_folder
+    from lmkiln.pipeline.digests import cache_folder
 
     options = dataclasses.replace(options, kv_bits=options.kv_bits or (16,))  # only one plan will be run
     folder = cache_folder(model, options)

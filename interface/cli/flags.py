@@ -62,6 +62,7 @@ _COMPILE_FLAGS: dict[str, Any] = {
     "calib_samples": Annotated[int | None, Option(help=f"Calibration windows. [default: {CALIBRATION_SAMPLES}]")],
     "calib_seqlen": Annotated[int | None, Option(help=f"Tokens in each. [default: {CALIBRATION_SEQLEN}]")],
     "random_weights": Annotated[bool | None, Option(help="Needs only config.json; for timing and sizing.")],
+    "text_only": Annotated[bool | None, Option(help="Compile only the decoder of a multimodal checkpoint.")],
 }
 
 

@@ -1,25 +1,25 @@
-"""Digests of all that a compile depends on. They hold no time or path, so they are the same in every checkout."""
+"""Digests of what each product of a compile depends on. They decide what is up to date, and name cached artifacts."""
 
 import functools
 import hashlib
 import importlib
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
-from lmkiln import __version__
+from lmkiln.artifacts.cache import cache_root
 from lmkiln.artifacts.plans import PlanKey
+from lmkiln.compiler.backends.targets import backend_for
 from lmkiln.compiler.frontend.checkpoint.files import require_content, weight_files
-from lmkiln.compiler.frontend.checkpoint.hub import ModelFolder
+from lmkiln.compiler.frontend.checkpoint.hub import ModelFolder, find_model
 from lmkiln.options import WEIGHT_SETTINGS, CompileOptions
-from lmkiln.plugins.ascend import atc
-from lmkiln.plugins.cuda import nvrtc
 from lmkiln.plugins.cuda.architectures import is_local, local_gpu
-from lmkiln.plugins.tensorrt.library import library_for
+from lmkiln.version import __version__
 
-_SUBPACKAGES = ("artifacts", "compiler", "passes", "plugins", "runtime")
+# Two commits can share a version number, so the code counts too: but only the packages that make each product.
+_WEIGHT_CODE = ("artifacts", "compiler.ir", "compiler.frontend", "passes.quantise", "calibration_data", "pipeline")
+_PLAN_CODE = ("artifacts", "compiler", "passes", "plugins", "pipeline")
 
 
 def versions() -> dict[str, str]:
@@ -27,49 +27,57 @@ def versions() -> dict[str, str]:
 
 
 def weights_digest(source: ModelFolder, options: CompileOptions, samples: Sequence[Sequence[int]]) -> str:
-    """Of everything in an artifact but its plans. A folder's files are read whole; on the hub, the commit will do."""
-    settings = {name: getattr(options, name) for name in WEIGHT_SETTINGS} | {
-        "calib": options.calib and options.calib.name
-    }
-    files = [] if source.revision else source.settings_files()
-    files += [] if source.revision or options.random_weights else weight_files(source.path)
-    contents = source.revision or _contents({str(path.relative_to(source.path)): path for path in files})
-    return _digest(_own_code(), versions(), source.name, contents, settings, samples)
+    """Of everything in an artifact but its plans. It holds no time or path, so it is the same in every checkout."""
+    settings = {name: getattr(options, name) for name in WEIGHT_SETTINGS}
+    settings["calib"] = options.calib and options.calib.name
+    return _digest(_code(_WEIGHT_CODE), versions(), _model(source, options, _content), settings, samples)
 
 
 def plan_digest(key: PlanKey, options: CompileOptions) -> str:
     """Of all that a plan depends on, but for the weights and its key."""
-    tools: list[object] = [local_gpu()] if options.tune and key.plugins and is_local(key.arch) else []
-    if key.target in ("cuda", "tensorrt") and key.plugins:
-        tools.append(nvrtc.version())
-    if key.target == "tensorrt":
-        tools.append(str(library_for(str(key.arch), key.plugins)))
-    if key.target == "ascend":
-        tools.append(atc.installed())
-    return _digest(_own_code(), versions(), options.dtype, tools)
+    tuned_on = local_gpu() if options.tune and key.plugins and is_local(key.arch) else None
+    return _digest(_code(_PLAN_CODE), versions(), options.dtype, tuned_on, backend_for(key).tools(key))
+
+
+def cache_folder(model: str, options: CompileOptions) -> Path:
+    """Where `lmkiln run MODEL` keeps its artifact. Every run asks, so files go by their times, not their contents."""
+    source = find_model(model, options.revision)
+    calibration = options.calib and _stamp(options.calib)
+    digest = _digest(versions(), _model(source, options, _stamp), calibration, options, local_gpu())
+    return Path(cache_root(), f"{source.name.replace('/', '--')}-{digest[:16]}")
+
+
+def _model(source: ModelFolder, options: CompileOptions, identify: Callable[[Path], object]) -> object:
+    """On the hub, the commit will do. In a folder, it takes every file that a compile reads."""
+    if source.revision:
+        return source.name, source.revision
+    files = source.settings_files() + ([] if options.random_weights else weight_files(source.path))
+    return source.name, _identify_all(source.path, files, identify)
 
 
 @functools.cache
-def _own_code() -> dict[str, str]:
-    """Two commits can share a version number."""
-    files: dict[str, Path] = {}
-    for package in ("lmkiln", *(f"lmkiln.{name}" for name in _SUBPACKAGES)):
-        root = Path(str(importlib.import_module(package).__file__)).parent
-        for folder, inner, names in os.walk(root):
-            inner[:] = set(inner) - {"__pycache__", *_SUBPACKAGES}
-            paths = (Path(folder, name) for name in names if name.endswith((".py", ".cu", ".cuh", ".jsonl")))
-            files |= {f"{package}/{path.relative_to(root)}": path for path in paths}
-    return _contents(files)
+def _code(packages: tuple[str, ...]) -> list[object]:
+    roots = (Path(str(importlib.import_module(f"lmkiln.{name}").__file__)).parent for name in packages)
+    suffixes = (".py", ".cuh", ".jsonl")
+    return [
+        _identify_all(root, [path for path in root.rglob("*") if path.suffix in suffixes], _content) for root in roots
+    ]
 
 
-def _contents(files: Mapping[str, Path]) -> dict[str, str]:
-    def content(name: str) -> str:
-        require_content(files[name])
-        with files[name].open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
+def _identify_all(root: Path, files: Iterable[Path], identify: Callable[[Path], object]) -> dict[str, object]:
+    paths = sorted(files)
     with ThreadPoolExecutor() as pool:
-        return dict(zip(sorted(files), pool.map(content, sorted(files)), strict=True))
+        return {str(path.relative_to(root)): mark for path, mark in zip(paths, pool.map(identify, paths), strict=True)}
+
+
+def _content(path: Path) -> str:
+    require_content(path)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _stamp(path: Path) -> object:
+    return (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
 
 
 def _digest(*parts: object) -> str:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from lmkiln.artifacts.manifest import PlanEntry
 from lmkiln.artifacts.plans import PlanKey
-from lmkiln.artifacts.probes import PROBES_FILE, decode_probes
+from lmkiln.artifacts.probes import PROBES_FILE, TOWER_PROBES_FILE, decode_probes
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.artifacts.sharding import shard_plan_file
-from lmkiln.artifacts.vision import TOWER_GRAPH_FILE, TOWER_PROBES_FILE, tower_path
+from lmkiln.artifacts.writer import TOWER_GRAPH_FILE
 from lmkiln.compiler.ir.evaluator import Progress
 from lmkiln.compiler.ir.graph import inputs_of
 from lmkiln.compiler.ir.stored import stored_graph
@@ -59,11 +59,11 @@ def kept_plans(artifact: Artifact, keys: Sequence[PlanKey]) -> list[PlanEntry]:
 
 
 def with_tower_sharers(artifact: Artifact, keys: Sequence[PlanKey]) -> list[PlanKey]:
-    """Engines that share a tower must come from one version of TensorRT, so they are built together."""
+    """Plans that share a tower are built together, so that it comes from the same tools as each of them."""
     if TOWER_GRAPH_FILE not in artifact.manifest.files:
         return list(keys)
-    towers = {tower_path(key, "") for key in keys if key.target == "tensorrt"}
-    return [*keys, *(plan.key for plan in kept_plans(artifact, keys) if tower_path(plan.key, "") in towers)]
+    towers = {key.tower_path("") for key in keys}
+    return [*keys, *(plan.key for plan in kept_plans(artifact, keys) if plan.key.tower_path("") in towers)]
 
 
 class ReusedWeights:
@@ -101,6 +101,6 @@ def _place(key: PlanKey) -> object:
 
 def _files_of(artifact: Artifact, plans: Collection[PlanEntry]) -> set[str]:
     keys = [plan.key for plan in plans]
-    prefixes = [prefix for key in keys for prefix in (key.path(""), tower_path(key, ""), shard_plan_file(key.tp))]
+    prefixes = [prefix for key in keys for prefix in (key.path(""), key.tower_path(""), shard_plan_file(key.tp))]
     prefixes += [PROBES_FILE, TOWER_PROBES_FILE] if plans else []
     return {name for name in artifact.manifest.files if name.startswith(tuple(prefixes))}

@@ -1,8 +1,8 @@
-"""From the quantised graph to each plan's files."""
+"""From the stored graph to each plan's files: the remaining passes, in order, and then a backend."""
 
-import dataclasses
+import logging
 from collections.abc import Hashable, Sequence
-from pathlib import Path
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -15,71 +15,89 @@ from lmkiln.artifacts.writer import ArtifactWriter
 from lmkiln.compiler.backends.base import Lowered, LoweringJob
 from lmkiln.compiler.backends.targets import backend_for
 from lmkiln.compiler.ir import graph as graphs
-from lmkiln.compiler.ir.evaluator import Progress
-from lmkiln.compiler.ir.vision import image_width
+from lmkiln.compiler.ir.evaluator import part_of
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.errors import UsageError
 from lmkiln.passes.fusion import fuse
 from lmkiln.passes.quantise.kv_cache import quantise_cache
-from lmkiln.passes.tensor_parallel.partition import RankGraph, partition
+from lmkiln.passes.tensor_parallel import RankGraph, partition
+
+log = logging.getLogger(__name__)
 
 
-def check_plans(graph: ir.Graph, keys: Sequence[PlanKey]) -> None:
-    """Refuses, from shapes alone, a plan that could not be built."""
-    by_degree = {degree: _ranks_of(graph, degree) for degree in {key.tp for key in keys}}
-    for key in keys:
-        for rank in {_outline(rank.graph): rank for rank in by_degree[key.tp]}.values():
-            backend_for(key).check(rank.graph, key)
+def specialise(graph: ir.Graph, key: PlanKey) -> ir.Graph:
+    """The decoder with the plan's own rounding, still whole. The probes' tolerances are measured on this."""
+    return quantise_cache(graph, key.kv_bits)
 
 
-def build_plan(
-    graph: ir.Graph,
-    key: PlanKey,
-    tolerance: Deviation,
-    context: int,
-    writer: ArtifactWriter,
-    scratch: Path,
-    progress: Progress,
-    tune: bool = False,
-) -> PlanEntry:
-    backend, ranks = backend_for(key), _ranks_of(quantise_cache(graph, key.kv_bits), key.tp)
-    if ranks[0].shard.cuts:
-        _write_shard_plan(ShardPlan(tuple(rank.shard for rank in ranks)), writer)
-
-    # Ranks of one kind share a lowering.
-    kinds = [index if backend.embeds_weights else _outline(rank.graph) for index, rank in enumerate(ranks)]
-    distinct = list(dict.fromkeys(kinds))
-    lowered: dict[Hashable, Lowered] = {}
-    for index, (rank, kind) in enumerate(zip(ranks, kinds, strict=True)):
-        if kind not in lowered:
-            fused = fuse(rank.graph, backend.fusions)
-            graphs.check(fused, "fusion")
-            job = LoweringJob(
-                key, context, scratch, lambda share: progress((len(lowered) + share) / len(distinct)), tune
-            )
-            lowered[kind] = backend.lower(fused, job)
-        plan = dataclasses.replace(lowered[kind].plan, image_width=image_width(graph))
-        for name, content in {PLAN_FILE: serde.encode(plan), **lowered[kind].files}.items():
-            if not writer.holds(key.find(name, index, writer.files), content):
-                writer.add(key.path(name, index), content)
-        if backend.embeds_weights:  # they are large, and no other rank has a use for them
-            lowered[kind].files.clear()
-    return PlanEntry(key, lowered[kinds[0]].ops, tolerance, lowered[kinds[0]].built_with)
-
-
-def _write_shard_plan(shards: ShardPlan, writer: ArtifactWriter) -> None:
-    name, content = shard_plan_file(len(shards.ranks)), serde.encode(shards)
-    if name in writer.files and not writer.holds(name, content):
-        raise UsageError(f"The artifact's {name} divides the model in another way than this lmkiln. Compile it again.")
-    writer.add(name, content)
-
-
-def _ranks_of(graph: ir.Graph, degree: int) -> list[RankGraph]:
+def split(graph: ir.Graph, degree: int) -> list[RankGraph]:
     if degree == 1:
         return [RankGraph(graph, RankShard())]
     ranks = partition(graph, degree)
     for rank in ranks:
         graphs.check(rank.graph, "partitioning")
     return ranks
+
+
+def lower(graph: ir.Graph, job: LoweringJob) -> Lowered:
+    """For one rank's share of a decoder, or for a vision tower."""
+    backend = backend_for(job.key)
+    fused = fuse(graph, backend.composites)
+    graphs.check(fused, "fusion")
+    return backend.lower(fused, job)
+
+
+def check_plans(graph: ir.Graph, keys: Sequence[PlanKey], tower: ir.Graph | None = None) -> None:
+    """Refuses, from shapes alone, a plan that could not be built. It warns of one that must dequantise its weights."""
+    by_degree = {degree: [rank.graph for rank in split(graph, degree)] for degree in {key.tp for key in keys}}
+    formats = {op.format for _, op in graphs.nodes_of(graph, Linear) if op.quantised}
+    for key in keys:
+        for each in {_outline(each): each for each in (*by_degree[key.tp], tower) if each is not None}.values():
+            backend_for(key).check(each, key)
+    for key in {(key.kind, key.arch): key for key in keys}.values():
+        if unpacked := sorted(format.name for format in formats if not backend_for(key).packs(key, format)):
+            where, names = " on ".join(filter(None, [key.kind, key.arch])), " or ".join(unpacked)
+            log.warning("%s has no operator for %s, so it holds those weights in %s.", where, names, key.dtype)
+
+
+def build_plan(graph: ir.Graph, job: LoweringJob, tolerance: Deviation, writer: ArtifactWriter) -> PlanEntry:
+    key, embeds_weights = job.key, backend_for(job.key).embeds_weights
+    ranks = split(specialise(graph, key), key.tp)
+    if ranks[0].shard.cuts:
+        _write_shard_plan(ShardPlan(tuple(rank.shard for rank in ranks)), writer)
+
+    # Ranks of one kind share a lowering.
+    kinds = [index if embeds_weights else _outline(rank.graph) for index, rank in enumerate(ranks)]
+    lowered: dict[Hashable, Lowered] = {}
+    for index, (rank, kind) in enumerate(zip(ranks, kinds, strict=True)):
+        if kind not in lowered:
+            progress = part_of(job.progress, len(lowered), len(set(kinds)))
+            lowered[kind] = lower(rank.graph, replace(job, progress=progress))
+        for name, content in {PLAN_FILE: serde.encode(lowered[kind].plan), **lowered[kind].files}.items():
+            if not writer.holds(key.find(name, index, writer.files), content):
+                writer.add(key.path(name, index), content)
+        if embeds_weights:  # they are large, and no other rank has a use for them
+            lowered[kind].files.clear()
+    requires = {feature for each in lowered.values() for feature in each.requires}
+    first = lowered[kinds[0]]
+    return PlanEntry(key, first.ops, tolerance, first.built_with, requires=tuple(sorted(requires)))
+
+
+def build_tower(tower: ir.Graph, job: LoweringJob, tolerance: Deviation, writer: ArtifactWriter) -> set[str]:
+    """A tower stays in float and is never split. Returns the features that it requires."""
+    lowered = lower(tower, job)
+    plan = replace(lowered.plan, probe_tolerance=tolerance)
+    for name, content in {PLAN_FILE: serde.encode(plan), **lowered.files}.items():
+        writer.add(job.key.tower_path(name), content)
+    return lowered.requires
+
+
+def _write_shard_plan(shards: ShardPlan, writer: ArtifactWriter) -> None:
+    name = shard_plan_file(len(shards.ranks))
+    if name not in writer.files:
+        writer.add(name, serde.encode(shards))
+    elif serde.decode(ShardPlan, writer.read(name), name) != shards:
+        raise UsageError(f"The artifact's {name} splits the model in another way than this lmkiln. Compile it again.")
 
 
 def _outline(graph: ir.Graph) -> Hashable:

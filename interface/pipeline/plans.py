@@ -5,24 +5,28 @@ import logging
 from collections.abc import Sequence
 
 import onnx_ir as ir
+import safetensors.torch
 import torch
 
 from lmkiln.artifacts.plans import PlanKey
-from lmkiln.artifacts.probes import PROBES_FILE, Deviation, encode_probes
+from lmkiln.artifacts.probes import PROBES_FILE, TOWER_PROBES_FILE, Deviation, TowerProbes, encode_probes
+from lmkiln.compiler.backends.base import LoweringJob
 from lmkiln.compiler.backends.targets import backend_for, check_tunable, plan_keys, with_fastest_products
-from lmkiln.compiler.ir.evaluator import Float16Overflow, Progress
-from lmkiln.compiler.probes import PROBE_LENGTHS, make_probes
+from lmkiln.compiler.frontend.models.internvl.tower import embedding_of
+from lmkiln.compiler.ir.evaluator import Float16Overflow, Progress, part_of
+from lmkiln.compiler.ir.graph import inputs_of, weight_of
+from lmkiln.compiler.probes import PROBE_LENGTHS, make_probes, make_tower_probes
 from lmkiln.options import CompileOptions
 from lmkiln.passes.quantise.kv_cache import quantise_cache
 from lmkiln.passes.quantise.metrics import measure_quality
 from lmkiln.pipeline import lowering, overflow, resources
 from lmkiln.pipeline.context import BuildContext, BuildState
 from lmkiln.pipeline.digests import plan_digest
-from lmkiln.pipeline.vision import TowerCompile
 
 log = logging.getLogger(__name__)
 
 _KV_TEST_LENGTHS = (256, 256)  # few, because even a float compile runs them once for each precision
+_SPLICED_TOKENS = 8  # of a probe, whose embeddings stand in for an image's features
 
 
 def keys_for(options: CompileOptions, checkpoint_dtype: str) -> list[PlanKey]:
@@ -47,11 +51,12 @@ class PlanBuilder:
         build: BuildContext,
     ) -> None:
         self.state, self.keys, self._options, self._build = state, list(keys), options, build
-        self._tower: TowerCompile | None = None
+        self._tower_tolerances: dict[str, Deviation] = {}  # by dtype
+        self._tower_requires: dict[str, set[str]] = {}  # by the tower's folder
         self._tolerances: dict[PlanKey, Deviation] = {}
         self._weight_bytes = resources.stored_bytes(outline.initializers.values())
         self._embedding = sum(backend_for(key).embeds_weights for key in keys)
-        lowering.check_plans(outline, keys)
+        lowering.check_plans(outline, keys, state.tower)
 
         manifest, low = state.manifest, sorted({key.kv_bits for key in keys} - {16}, reverse=True)
         self.unmeasured = (
@@ -88,36 +93,42 @@ class PlanBuilder:
             self.keys = overflow.widened(self.keys, found, self._options.dtype)
             self._record_probes(progress)
 
-    def build_plans(self, progress: Progress) -> None:
-        state, build = self.state, self._build
-        for done, key in enumerate(self.keys):
-            entry = lowering.build_plan(
-                state.graph,
-                key,
-                self._tolerances[key],
-                state.manifest.dimensions.context,
-                build.writer,
-                build.scratch,
-                lambda share: progress((done + share) / len(self.keys)),  # noqa: B023 - called within the loop
-                self._options.tune,
-            )
-            state.update_manifest(
-                plans=(*state.manifest.plans, dataclasses.replace(entry, inputs=plan_digest(key, self._options)))
-            )
+    def build_towers(self, progress: Progress) -> None:
+        assert self.state.tower is not None
+        distinct = {key.tower_path(""): key for key in self.keys}
+        for done, (folder, key) in enumerate(distinct.items()):
+            job, tolerance = self._job(key, part_of(progress, done, len(distinct))), self._tower_tolerances[key.dtype]
+            self._tower_requires[folder] = lowering.build_tower(self.state.tower, job, tolerance, self._build.writer)
 
-    def build_tower(self, progress: Progress) -> None:
-        assert self._tower is not None
-        self._tower.build_plans(self.keys, self.state.manifest.dimensions.context, self._build.scratch, progress)
+    def build_plans(self, progress: Progress) -> None:
+        for done, key in enumerate(self.keys):
+            job = self._job(key, part_of(progress, done, len(self.keys)))
+            entry = lowering.build_plan(self.state.graph, job, self._tolerances[key], self._build.writer)
+            requires = tuple(sorted({*entry.requires, *self._tower_requires.get(key.tower_path(""), ())}))
+            entry = dataclasses.replace(entry, inputs=plan_digest(key, self._options), requires=requires)
+            self.state.update_manifest(plans=(*self.state.manifest.plans, entry))
+
+    def _job(self, key: PlanKey, progress: Progress) -> LoweringJob:
+        context = self.state.manifest.dimensions.context
+        return LoweringJob(key, context, self._build.scratch, progress, self._options.tune)
 
     def _record_probes(self, progress: Progress) -> None:
         """Probes that are already there stay, since the plans that stay have been checked against them."""
         graph, earlier = self.state.graph, self.state.probes
-        sequences = [probe.token_ids for probe in next(iter(earlier.values()), [])] or self.state.sequences(
-            PROBE_LENGTHS
-        )
+        recorded = [probe.token_ids for probe in next(iter(earlier.values()), [])]
+        sequences = recorded or self.state.sequences(PROBE_LENGTHS)
         if self.state.tower is not None:
-            self._tower = TowerCompile(self.state.tower, self._build.writer, self._build.device)
-            self._tower.record_probes(graph, self.keys, sequences[0])
-        by_kv_bits = {key.kv_bits: quantise_cache(graph, key.kv_bits) for key in self.keys}
-        probes, self._tolerances = make_probes(by_kv_bits, sequences, self.keys, self._build.device, progress)
+            self._record_tower_probes(self.state.tower, sequences[0])
+        exact = {key.kv_bits: quantise_cache(graph, key.kv_bits) for key in self.keys}
+        planned = {key: lowering.specialise(graph, key) for key in self.keys}
+        probes, self._tolerances = make_probes(exact, planned, sequences, self._build.device, progress)
         self._build.writer.add(PROBES_FILE, encode_probes(probes | earlier))
+
+    def _record_tower_probes(self, tower: ir.Graph, token_ids: Sequence[int]) -> None:
+        dtypes = {key.dtype for key in self.keys}
+        pixels, expected, self._tower_tolerances = make_tower_probes(tower, dtypes, self._build.device)
+        if TOWER_PROBES_FILE not in self._build.writer.files:
+            ids = torch.tensor(token_ids[:_SPLICED_TOKENS])
+            embeddings = weight_of(inputs_of(embedding_of(self.state.graph))[0]).load()[ids].float().cpu()
+            probes = TowerProbes(pixels, expected, ids, embeddings)
+            self._build.writer.add(TOWER_PROBES_FILE, safetensors.torch.save(probes._asdict()))

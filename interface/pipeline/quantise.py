@@ -12,12 +12,12 @@ import torch
 from lmkiln.artifacts.manifest import LinearReport
 from lmkiln.calibration_data import corpus
 from lmkiln.compiler.ir.evaluator import Progress
-from lmkiln.compiler.ir.graph import check, inputs_of, op_of, shape_of
-from lmkiln.compiler.ir.ops import W4A16Linear, W8A8Linear
+from lmkiln.compiler.ir.graph import check, inputs_of, nodes_of, shape_of
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.compiler.ir.weights import Spill
 from lmkiln.options import CALIBRATION_SAMPLES, CALIBRATION_SEQLEN, CompileOptions
 from lmkiln.passes.quantise.awq import Awq, choose_group_size
-from lmkiln.passes.quantise.base import Quantiser
+from lmkiln.passes.quantise.base import CalibratedQuantiser, Quantiser
 from lmkiln.passes.quantise.calibration import calibrate, quantised
 from lmkiln.passes.quantise.distributed import CalibrationGroup
 from lmkiln.passes.quantise.journal import Journal
@@ -46,12 +46,12 @@ class Quantisation:
         self.samples = samples if self.quantiser else []
 
     def outline(self) -> ir.Graph:
-        """The shapes of the result."""
+        """The graph as quantisation will leave it, with blank weights."""
         return outline(self.graph, self.quantiser) if self.quantiser else self.graph
 
     def calibrate(self, journal: Journal, progress: Progress = lambda share: None) -> None:
-        """Every rank's part."""
-        if self.quantiser and self.samples:
+        """Runs this rank's share of the calibration."""
+        if isinstance(self.quantiser, CalibratedQuantiser) and self.samples:
             calibrate(self.graph, self.quantiser, self.samples, journal, self._ranks, progress)
 
     def run(self, journal: Journal, spill: Spill, progress: Progress) -> tuple[ir.Graph, list[LinearReport]]:
@@ -83,24 +83,25 @@ class Quantisation:
 
 
 def count_parameters(graph: ir.Graph) -> int:
-    """As the float model has them: codes count, and their scales, zeros and orders do not."""
+    """As the float model has them, so a quantised weight's scales and zero points do not count."""
     sizes = {value: math.prod(shape_of(value)) for value in graph.initializers.values()}
-    for node in graph:
-        if isinstance(op_of(node), W4A16Linear):
-            _, codes, scales, zeros, *_ = inputs_of(node)
-            sizes |= {codes: 2 * math.prod(shape_of(codes)), scales: 0, zeros: 0}
-        elif isinstance(op_of(node), W8A8Linear):
-            sizes[inputs_of(node)[2]] = 0
+    for node, op in nodes_of(graph, Linear):
+        x, *operands = inputs_of(node)
+        first, *others = op.split_operands(operands)[0]
+        sizes |= {first: shape_of(first)[0] * shape_of(x)[1], **dict.fromkeys(others, 0)}
     return sum(size for value, size in sizes.items() if value.dtype != ir.DataType.INT32)
 
 
 def _choose_quantiser(graph: ir.Graph, options: CompileOptions, float_layers: bool) -> Quantiser | None:
-    reach = {"compensate": not options.no_compensation, "layers": float_layers, "head": options.quant_head}
-    eight_bit = SmoothQuant(**reach)
-    widths = [shape_of(inputs_of(node)[0])[1] for node in graph if eight_bit.covers(node)]
+    reach: dict[str, Any] = {"layers": float_layers, "head": options.quant_head}
+    widths = [shape_of(inputs_of(node)[0])[1] for node in filter(Quantiser(op=Linear(), **reach).covers, graph)]
     if options.quant == "none" or not widths:
         return None
-    return Awq(choose_group_size(widths, options.group_size), **reach) if options.quant == "awq" else eight_bit
+    if options.quant == "awq":
+        return Awq.in_groups(
+            choose_group_size(widths, options.group_size), compensate=not options.no_compensation, **reach
+        )
+    return SmoothQuant(compensate=not options.no_compensation, **reach)
 
 
 def journal_for(output: Path, identity: str = "") -> Journal:
@@ -120,7 +121,7 @@ def _journal_folder(output: Path) -> Path:
 def calibration_samples(source: SourceModel, options: CompileOptions, device: torch.device) -> list[list[int]]:
     if options.quant == "none" or options.random_weights or (source.config.quantisation and not options.quant_head):
         return []
-    length = min(options.calib_seqlen or CALIBRATION_SEQLEN, source.config.context)
+    length = min(options.calib_seqlen or CALIBRATION_SEQLEN, source.decoder.context)
     count = options.calib_samples or CALIBRATION_SAMPLES
     sample_images = None
     if source.vision and options.calib:
@@ -128,4 +129,4 @@ def calibration_samples(source: SourceModel, options: CompileOptions, device: to
 
         sample_images = MultimodalSampler(source, options.calib.parent, length, device)
     samples = corpus.calibration_samples(source.require_tokenizer(), options.calib, count, length, sample_images)
-    return within_vocabulary(samples, source.config.vocabulary)
+    return within_vocabulary(samples, source.decoder.vocabulary)

@@ -1,14 +1,16 @@
-"""The stages of a compile, in order."""
+"""The stages of a compile, in order. `lowering.py` lists the passes that then make each plan."""
 
+import errno
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from lmkiln.artifacts.atomic import staged
 from lmkiln.artifacts.hub import find_artifact
-from lmkiln.artifacts.manifest import PlanEntry
+from lmkiln.artifacts.manifest import FORMAT_VERSION, PlanEntry
 from lmkiln.artifacts.plans import PlanKey
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.artifacts.writer import ArtifactWriter
@@ -25,20 +27,39 @@ log = logging.getLogger(__name__)
 
 Report = Callable[[str, float], None]  # takes what is being done, and the share of the whole compile that is done
 
+# What is wrong with the output's place or its disk. Any other OSError is unexpected, and is reported as such.
+_STORAGE_ERRORS = {
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+    *(errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP),
+}
+
+
+class _Work(NamedTuple):
+    """What the output lacks."""
+
+    weight_stages: list[Stage]
+    plans: PlanBuilder
+    calibrates: bool = False  # which the other ranks help with
+
 
 def compile_model(model: str, output: Path, options: CompileOptions, report: Report = lambda *_: None) -> bool:
-    """Says whether this process is the one that writes. Under torchrun, all but rank 0 only help to calibrate."""
+    """Returns whether this process is the one that writes. Under torchrun, all but rank 0 only help to calibrate."""
     try:
         with init_distributed(f"{model} {output}") as ranks:
             journal = journal_for(output)
             if ranks.writes:
                 with staged(output, on_success=journal.remove) as (folder, scratch):
                     build = BuildContext(output, ArtifactWriter(folder), scratch, ranks.device)
-                    _Compile(options, ranks, build, report).run(model)
-            elif ranks.all_reduce_int(0):  # rank 0 says whether there is a calibration to share
+                    work = _Planner(options, ranks, build).plan(model)
+                    ranks.broadcast_flag(work is not None and work.calibrates)
+                    if work is not None:
+                        _run(work, build.writer, report)
+            elif ranks.broadcast_flag():
                 WeightSpec(model, options, ranks).quantisation().calibrate(journal)
             return ranks.writes
     except OSError as error:
+        if error.errno not in _STORAGE_ERRORS:
+            raise
         raise UsageError(f"Cannot compile to {output}: {error}.") from None
     except torch.OutOfMemoryError:
         raise UsageError(
@@ -47,78 +68,75 @@ def compile_model(model: str, output: Path, options: CompileOptions, report: Rep
         ) from None
 
 
-class _Compile:
-    def __init__(self, options: CompileOptions, ranks: CalibrationGroup, build: BuildContext, report: Report) -> None:
-        self.options, self.ranks, self.build, self.report = options, ranks, build, report
+class _Planner:
+    """Finds what must be built, and refuses whatever can be refused, before any long work starts."""
 
-    def run(self, model: str) -> None:
-        """Does no more than the output lacks."""
+    def __init__(self, options: CompileOptions, ranks: CalibrationGroup, build: BuildContext) -> None:
+        self.options, self.ranks, self.build = options, ranks, build
+
+    def plan(self, model: str) -> _Work | None:
+        """None if the output is up to date."""
         options, output = self.options, self.build.output
         if folder := find_artifact(model, options.revision):
-            self.ranks.all_reduce_int(0)
             options.refuse(WEIGHT_SETTINGS, f"{model} is already compiled, and can only be given more plans")
-            self._add_plans(Artifact(folder))
-            return
+            return self._add_plans(Artifact(folder))
 
         spec = WeightSpec(model, options, self.ranks)
         keys = keys_for(options, spec.source.config.dtype)
         if options.force or (earlier := incremental.with_the_same_weights(output, spec)) is None:
-            self._from_checkpoint(spec, keys)
-            return
-        self.ranks.all_reduce_int(0)
+            return self._from_checkpoint(spec, keys)
         if incremental.stale_keys(earlier, keys, options) or incremental.kept_plans(earlier, keys):
             log.info("The weights of %s are up to date, so only its plans are built.", output)
-            self._from_artifact(earlier, [], keys)
-        else:
-            log.info("%s is up to date. --force builds it again.", output)
+            return self._from_artifact(earlier, [], keys)
+        log.info("%s is up to date. --force builds it again.", output)
+        return None
 
-    def _add_plans(self, artifact: Artifact) -> None:
+    def _add_plans(self, artifact: Artifact) -> _Work | None:
         keys = keys_for(self.options, incremental.checkpoint_dtype(artifact))
         keys = keys if self.options.force else incremental.stale_keys(artifact, keys, self.options)
         keys = incremental.with_tower_sharers(artifact, keys)
         artifact.check_files()
         if keys or artifact.folder.resolve() != self.build.output.resolve():
-            self._from_artifact(artifact, incremental.kept_plans(artifact, keys), keys)
-        else:
-            log.info("%s has those plans already. --force builds them again.", artifact.folder)
+            return self._from_artifact(artifact, incremental.kept_plans(artifact, keys), keys)
+        log.info("%s has those plans already. --force builds them again.", artifact.folder)
+        return None
 
-    def _from_checkpoint(self, spec: WeightSpec, keys: Sequence[PlanKey]) -> None:
+    def _from_checkpoint(self, spec: WeightSpec, keys: Sequence[PlanKey]) -> _Work:
         weights = WeightBuilder(spec, self.build)
         plans = PlanBuilder(weights.state, weights.outline, keys, self.options, self.build)
         resources.require_disk(weights.disk_bytes() + plans.disk_bytes(), self.build.output)
-        tokens = weights.tokens
-        self.ranks.all_reduce_int(tokens)
-        quantising_cost = 2 * tokens + 5_000 if tokens else 300
-        self._finish(
-            plans,
+        quantising_cost = 2 * weights.tokens + 5_000 if weights.tokens else 300
+        stages = [
             Stage("Reading the model", weights.read, 50),
             Stage("Checking the model", weights.check, 0 if self.options.random_weights else 600),
             Stage("Quantising", weights.quantise, quantising_cost if weights.quantisation.quantiser else 0),
-            Stage("Measuring quality", weights.measure, 5_000 if tokens else 0),
+            Stage("Measuring quality", weights.measure, 5_000 if weights.held_out else 0),
             Stage("Writing weights", weights.write, 100),
-        )
+        ]
+        return _Work(stages, plans, calibrates=weights.tokens > 0)
 
-    def _from_artifact(self, artifact: Artifact, kept: Sequence[PlanEntry], keys: Sequence[PlanKey]) -> None:
+    def _from_artifact(self, artifact: Artifact, kept: Sequence[PlanEntry], keys: Sequence[PlanKey]) -> _Work:
         weights = incremental.ReusedWeights(artifact, kept, self.build)
         plans = PlanBuilder(weights.state, weights.state.graph, keys, self.options, self.build)
         resources.require_disk(weights.disk_bytes() + plans.disk_bytes(), self.build.output)
-        self._finish(plans, Stage("Taking the weights", weights.carry_over, 50))
+        return _Work([Stage("Taking the weights", weights.carry_over, 50)], plans)
 
-    def _finish(self, plans: PlanBuilder, *weight_stages: Stage) -> None:
-        state, writer = plans.state, self.build.writer
-        plan_cost = sum(6e11 if key.arch else 1e10 for key in plans.keys) / state.manifest.dimensions.parameters
-        stages = [
-            *weight_stages,
-            Stage("Measuring the cache", plans.measure_caches, 800 * len(plans.unmeasured)),
-            Stage("Recording probes", plans.record_probes, 600 if plans.keys else 0),
-            Stage("Building plans", plans.build_plans, plan_cost),
-            Stage("Building the tower", plans.build_tower, 0 if state.tower is None else plan_cost),
-        ]
-        done, total = 0.0, sum(stage.cost for stage in stages)
-        for label, run, cost in stages:
-            if cost:
-                self.report(label, done / total)
-                run(lambda share: self.report(label, (done + cost * share) / total))  # noqa: B023 - called at once
-                done += cost
-        state.update_manifest(files=dict(sorted(writer.files.items())))
-        writer.finish(state.manifest)
+
+def _run(work: _Work, writer: ArtifactWriter, report: Report) -> None:
+    plans, state = work.plans, work.plans.state
+    plan_cost = sum(6e11 if key.arch else 1e10 for key in plans.keys) / state.manifest.dimensions.parameters
+    stages = [
+        *work.weight_stages,
+        Stage("Measuring the cache", plans.measure_caches, 800 * len(plans.unmeasured)),
+        Stage("Recording probes", plans.record_probes, 600 if plans.keys else 0),
+        Stage("Building the tower", plans.build_towers, 0 if state.tower is None else plan_cost),
+        Stage("Building plans", plans.build_plans, plan_cost),
+    ]
+    done, total = 0.0, sum(stage.cost for stage in stages)
+    for label, run, cost in stages:
+        if cost:
+            report(label, done / total)
+            run(lambda share: report(label, (done + cost * share) / total))  # noqa: B023 - called at once
+            done += cost
+    state.update_manifest(format_version=FORMAT_VERSION, files=dict(sorted(writer.files.items())))
+    writer.finish(state.manifest)

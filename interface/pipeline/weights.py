@@ -4,17 +4,18 @@ import functools
 from collections.abc import Sequence
 
 import onnx_ir as ir
+import safetensors.torch
 
 from lmkiln.artifacts import serde
+from lmkiln.artifacts.folds import FOLDS, FOLDS_FILE
 from lmkiln.artifacts.images import VISION_FILE
 from lmkiln.artifacts.manifest import Dimensions, Manifest, Source
 from lmkiln.artifacts.text import TEXT_FILE, TOKENIZER_FILE
-from lmkiln.artifacts.vision import TOWER_GRAPH_FILE
-from lmkiln.artifacts.writer import GRAPH_FILE
+from lmkiln.artifacts.writer import GRAPH_FILE, TOWER_GRAPH_FILE
 from lmkiln.calibration_data import corpus
 from lmkiln.compiler.ir import graph as graphs
 from lmkiln.compiler.ir.evaluator import Progress
-from lmkiln.compiler.ir.stored import as_stored, pending_weights
+from lmkiln.compiler.ir.stored import as_stored, pending_weights, serialise
 from lmkiln.compiler.ir.weights import Spill
 from lmkiln.compiler.probes import PROBE_LENGTHS
 from lmkiln.errors import UsageError
@@ -32,10 +33,14 @@ class WeightSpec:
     """All that the weights depend on. It fetches none of them."""
 
     def __init__(self, model: str, options: CompileOptions, ranks: CalibrationGroup) -> None:
-        self.source, self.options, self.ranks = SourceModel.open(model, options.revision), options, ranks
-        self.context = options.session_len or self.source.config.context
-        if not 1 < self.context <= self.source.config.context:
-            raise UsageError(f"--session-len must be from 2 to the model's context, {self.source.config.context}.")
+        self.source, self.options, self.ranks = (
+            SourceModel.open(model, options.revision, options.session_len, options.text_only),
+            options,
+            ranks,
+        )
+        self.context = options.session_len or self.source.decoder.context
+        if not 1 < self.context <= self.source.decoder.context:
+            raise UsageError(f"--session-len must be from 2 to the model's context, {self.source.decoder.context}.")
 
     @functools.cached_property
     def samples(self) -> Sequence[Sequence[int]]:
@@ -65,14 +70,16 @@ class WeightBuilder:
             graphs.check(tower, "the frontend")
         self.state = BuildState(self.quantisation.graph, tower, source.tokenizer, self._manifest(tower))
         self._probe = self.state.sequences(PROBE_LENGTHS)[0]
-        self._held_out = self._held_out_sequences() if self.tokens else []
+        measurable = self.quantisation.quantiser and source.tokenizer and not random_weights
+        self.held_out = self._evaluation_sequences() if measurable else []
 
         if self.quantisation.quantiser and self.tokens:
             work = resources.calibration_bytes(
                 self.state.graph, self.quantisation.quantiser, self.tokens // spec.ranks.count
             )
             resources.require_memory(work, build.device, "Calibration", "lower --calib-samples")
-            work = resources.evaluation_bytes(self.outline, 2, sum(map(len, self._held_out)))
+        if self.held_out:
+            work = resources.evaluation_bytes(self.outline, 2, sum(map(len, self.held_out)))
             resources.require_memory(work, build.device, "Measuring quality")
 
     def disk_bytes(self) -> int:
@@ -100,11 +107,13 @@ class WeightBuilder:
 
     def measure(self, progress: Progress) -> None:
         original, device = self.quantisation.graph, self._build.device
-        [quality] = measure_quality(original, [self.state.graph], self._held_out, device, progress)
+        [quality] = measure_quality(original, [self.state.graph], self.held_out, device, progress)
         self.state.update_manifest(quality=quality)
 
     def write(self, progress: Progress) -> None:
         source, writer, state = self._spec.source, self._build.writer, self.state
+        if folds := state.graph.meta.get(FOLDS):
+            writer.add(FOLDS_FILE, safetensors.torch.save(folds))
         state.graph = self._store(state.graph, GRAPH_FILE)
         writer.add(TEXT_FILE, serde.encode(source.text, indent=2))
         if source.tokenizer_json is not None:
@@ -114,21 +123,23 @@ class WeightBuilder:
             writer.add(VISION_FILE, serde.encode(source.vision.config, indent=2))
 
     def _store(self, graph: ir.Graph, file: str, stem: str = "") -> ir.Graph:
-        serialised = graphs.serialise(graph, self._build.writer.add_weights(pending_weights(graph), stem))
+        serialised = serialise(graph, self._build.writer.add_weights(pending_weights(graph), stem))
         self._build.writer.add(file, serialised)
         return as_stored(graph, serialised)
 
-    def _held_out_sequences(self) -> list[list[int]]:
+    def _evaluation_sequences(self) -> list[list[int]]:
         source = self._spec.source
         sequences = corpus.evaluation_sequences(source.require_tokenizer(), self._spec.context)
-        return within_vocabulary(sequences, source.config.vocabulary)
+        return within_vocabulary(sequences, source.decoder.vocabulary)
 
     def _manifest(self, tower: ir.Graph | None) -> Manifest:
         folder, config, options = self._spec.source.folder, self._spec.source.config, self._spec.options
         parameters = count_parameters(self.quantisation.graph) + (0 if tower is None else count_parameters(tower))
         return Manifest(
             source=Source(folder.name, folder.revision, config.family, options.random_weights, config.dtype),
-            dimensions=Dimensions(parameters, config.layers, config.vocabulary, self._spec.context),
+            dimensions=Dimensions(
+                parameters, len(config.decoder.layers), config.decoder.vocabulary, self._spec.context
+            ),
             settings=self.quantisation.settings(),
             versions=digests.versions(),
             quality=None,

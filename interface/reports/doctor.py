@@ -10,13 +10,13 @@ from importlib import metadata
 
 import torch
 
-from lmkiln import __version__
 from lmkiln.compiler.backends.targets import TARGETS
 from lmkiln.errors import UsageError
 from lmkiln.plugins.ascend import atc, chips
 from lmkiln.plugins.cuda import architectures, nvrtc
 from lmkiln.plugins.host_memory import free_memory
 from lmkiln.plugins.tensorrt.library import PACKAGES, TensorRTRTX, load_library
+from lmkiln.version import __version__
 
 # The packages of lmkiln's extras. Naming them works however lmkiln itself was installed.
 EXTRAS = {

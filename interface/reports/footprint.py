@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from lmkiln.artifacts.formats import LAYOUTS
 from lmkiln.artifacts.images import VISION_FILE
-from lmkiln.artifacts.plans import DTYPES, PLAN_FILE, Binding, Plan, PlanKey
+from lmkiln.artifacts.manifest import PlanEntry
+from lmkiln.artifacts.plan_files import PlanFiles
+from lmkiln.artifacts.plans import DTYPES, ENGINE_FILE
 from lmkiln.artifacts.reader import Artifact
-from lmkiln.artifacts.sharding import RankShard, ShardPlan, shard_plan_file
-from lmkiln.artifacts.vision import TowerPlan, tower_path
-from lmkiln.plugins.layouts import LAYOUTS
 
 
 @dataclass(frozen=True)
@@ -19,28 +19,24 @@ class Footprint:
     kv_bytes_per_token: int
 
 
-def footprints(artifact: Artifact, key: PlanKey) -> list[Footprint]:
-    shards = artifact.record(ShardPlan, shard_plan_file(key.tp)).ranks if key.tp > 1 else (RankShard(),)
-    return [_footprint(artifact, key, rank, shard) for rank, shard in enumerate(shards)]
+def footprints(artifact: Artifact, entry: PlanEntry) -> list[Footprint]:
+    """For each rank. The first also holds the vision tower."""
+    tower = _weight_bytes(PlanFiles(artifact, entry, tower=True)) if VISION_FILE in artifact.manifest.files else 0
+    found = []
+    for rank in range(entry.key.tp):
+        files = PlanFiles(artifact, entry, rank)
+        per_token = files.plan.page_bytes(entry.key) // files.plan.page_size
+        found.append(Footprint(_weight_bytes(files) + (0 if rank else tower), per_token))
+    return found
 
 
-def _footprint(artifact: Artifact, key: PlanKey, rank: int, shard: RankShard) -> Footprint:
-    files = artifact.manifest.files
-    plan = artifact.record(Plan, key.find(PLAN_FILE, rank, files))
-    size = _weight_bytes(artifact, key, plan.weights, shard, key.path("", rank))
-    if rank == 0 and VISION_FILE in files:
-        tower = artifact.record(TowerPlan, tower_path(key, PLAN_FILE))
-        size += _weight_bytes(artifact, key, tower.weights, RankShard(), tower_path(key, ""))
-    return Footprint(size, plan.page_bytes(key) // plan.page_size)
-
-
-def _weight_bytes(artifact: Artifact, key: PlanKey, weights: dict[str, Binding], shard: RankShard, folder: str) -> int:
-    if not weights:  # they are inside its engine
-        return max(file.size for name, file in artifact.manifest.files.items() if name.startswith(folder))
+def _weight_bytes(files: PlanFiles) -> int:
+    if not files.plan.weights:  # they are inside its engine
+        return files.artifact.manifest.files[files.path(ENGINE_FILE)].size
     size = 0
-    for binding in weights.values():
-        sources = (shard.tensor(name, artifact.outline) for name in binding.sources)
-        size += _laid_out_bytes(binding.layout, key.dtype, *((source.shape, source.dtype) for source in sources))
+    for binding in files.plan.weights.values():
+        sources = (files.shard.tensor(name, files.artifact.outline) for name in binding.sources)
+        size += _laid_out_bytes(binding.layout, files.key.dtype, *((source.shape, source.dtype) for source in sources))
     return size
 
 

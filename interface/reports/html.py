@@ -46,7 +46,7 @@ def as_html(artifact: Artifact) -> str:
         manifest=manifest,
         facts=summary.facts(artifact),
         qualities={name: quality for name, quality in qualities.items() if quality},
-        plans=[(plan, summary.alike_ranks(footprints(artifact, plan.key))) for plan in manifest.plans],
+        plans=[(plan, summary.alike_ranks(footprints(artifact, plan))) for plan in manifest.plans],
         plot=_plot(manifest.linears) if manifest.linears else None,
         worst=sorted(manifest.linears, key=lambda linear: -linear.error)[:5],
     )

@@ -18,9 +18,10 @@ def as_json(artifact: Artifact) -> dict[str, Any]:
             "key": str(plan.key),
             **dataclasses.asdict(plan.key),
             "ops": plan.ops,
-            "ranks": [dataclasses.asdict(rank) for rank in footprints(artifact, plan.key)],
+            "ranks": [dataclasses.asdict(rank) for rank in footprints(artifact, plan)],
             "probe_tolerance": dataclasses.asdict(plan.probe_tolerance),
             "built_with": plan.built_with,
+            "requires": plan.requires,
         }
         for plan in manifest.plans
     ]
@@ -35,7 +36,7 @@ def as_text(artifact: Artifact, with_ops: bool) -> str:
     for plan in manifest.plans:
         rows.append(("Plan", str(plan.key)))
         if with_ops:
-            rows += [("", line) for line in _memory_lines(footprints(artifact, plan.key))]
+            rows += [("", line) for line in _memory_lines(footprints(artifact, plan))]
             rows.append(("", ", ".join(f"{count} {name}" for name, count in plan.ops.items())))
     return "\n".join(f"{label:<9}{text}" for label, text in rows)
 

@@ -98,7 +98,7 @@ class _Against:
 
         made_from = artifact.manifest.source
         pinned = made_from.revision if model == made_from.name and not Path(model).exists() else None
-        source = SourceModel.open(model, pinned)
+        source = SourceModel.open(model, pinned, dimensions.context, text_only=True)
         source.folder.fetch_weights()
         self.folder, self.reference = source.folder, Reference(source, dimensions.parameters)
         shape = (dimensions.layers, dimensions.vocabulary, shape_of(self.graph[0].outputs[0])[1])

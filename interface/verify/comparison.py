@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.compiler.ir.evaluator import Evaluator
-from lmkiln.compiler.ir.graph import op_of
-from lmkiln.compiler.ir.ops import W4A16Linear, W8A8Linear
+from lmkiln.compiler.ir.evaluator import evaluate_logits
+from lmkiln.compiler.ir.graph import nodes_of
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.passes.quantise.metrics import QualityMeter
 from lmkiln.runtime.engine import Engine
 
@@ -59,8 +59,7 @@ BOUNDS = {16: Bounds(0.01, 0.9, 1.03), 8: Bounds(0.05, 0.85, 1.1), 4: Bounds(0.2
 
 
 def weight_bits(graph: ir.Graph) -> int:
-    bits = {W4A16Linear: 4, W8A8Linear: 8}
-    return min(bits.get(type(op_of(node)), 16) for node in graph)
+    return min(op.format.bits for _, op in nodes_of(graph, Linear))
 
 
 def by_engine(engine: Engine, token_ids: Sequence[int]) -> Prediction:
@@ -72,7 +71,7 @@ def by_engine(engine: Engine, token_ids: Sequence[int]) -> Prediction:
 
 
 def by_evaluator(graph: ir.Graph, token_ids: Sequence[int]) -> Prediction:
-    [logits] = Evaluator([token_ids[:-1]], torch.device("cpu")).logits(graph)
+    [logits] = evaluate_logits(graph, [token_ids[:-1]], torch.device("cpu"))
     return {"prefill": (slice(len(logits)), logits)}
 
 

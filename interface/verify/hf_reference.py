@@ -19,6 +19,7 @@ from lmkiln.artifacts.text import TOKENIZER_FILE
 from lmkiln.compiler.frontend.checkpoint.config_file import read_config
 from lmkiln.compiler.frontend.checkpoint.importers import Int8Importer
 from lmkiln.compiler.ir.evaluator import Block, Evaluator, split_into_blocks
+from lmkiln.compiler.ir.feeds import token_feeds
 from lmkiln.compiler.ir.graph import name_of
 from lmkiln.errors import CheckError, UsageError
 from lmkiln.plugins.host_memory import free_memory
@@ -66,7 +67,7 @@ class Reference:
     @property
     def shape(self) -> tuple[int, int, int]:
         """Layers, vocabulary and width."""
-        config = self._model.config
+        config = self._model.config.get_text_config()
         return config.num_hidden_layers, config.vocab_size, config.hidden_size
 
     @torch.no_grad()
@@ -79,7 +80,7 @@ class Reference:
 
         Each is fed what transformers fed it, so that none is blamed for the errors before it.
         """
-        evaluator, errors = Evaluator([token_ids], torch.device(self.device)), dict[str, float]()
+        evaluator, errors = Evaluator(token_feeds([token_ids]), torch.device(self.device)), dict[str, float]()
         parts = itertools.groupby(split_into_blocks(graph), _layer_of)
         given: Tensor | float = 0.0
         for (layer, blocks), expected in zip(parts, self._states(token_ids), strict=True):

@@ -5,27 +5,24 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lmkiln.artifacts.formats.int4 import GROUP_SIZES, MAX_CODE, Int4Weight
-from lmkiln.compiler.ir.ops import Op, W4A16Linear
+from lmkiln.artifacts.formats.int4 import GROUP_SIZES, MAX_CODE, Int4, QuantParams
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.errors import UsageError
-from lmkiln.passes.quantise.base import LinearProblem, Quantiser, best_exponent, centred
-from lmkiln.passes.quantise.int4_clipping import QuantParams, clip_jointly, clip_separately
+from lmkiln.passes.quantise.base import CalibratedQuantiser, LinearProblem, Parts, best_exponent, centred
+from lmkiln.passes.quantise.int4_clipping import clip_jointly, clip_separately
 from lmkiln.passes.quantise.scale_folding import ScaleFold
 
 
 @dataclass(frozen=True)
-class Awq(Quantiser):
-    parts = Int4Weight._fields
-
-    group_size: int
+class Awq(CalibratedQuantiser):
+    @classmethod
+    def in_groups(cls, group_size: int, **options: bool) -> "Awq":
+        return cls(op=Linear(Int4(group_size)), **options)
 
     @property
-    def op(self) -> Op:
-        return W4A16Linear(self.group_size)
-
-    def nearest(self, weight: Tensor) -> Int4Weight:
-        params = QuantParams.around(groups := self._grouped(weight))
-        return params.encode(params.steps(groups))
+    def group_size(self) -> int:
+        assert isinstance(self.op.format, Int4)
+        return self.op.format.group_size
 
     def search_scales(self, problem: LinearProblem, fold: ScaleFold) -> Tensor:
         """Enlarging a loud channel's weights makes their rounding matter less."""
@@ -42,7 +39,7 @@ class Awq(Quantiser):
 
         return act_scale ** best_exponent(loss, problem.ranks)
 
-    def round(self, problem: LinearProblem) -> Int4Weight:
+    def round(self, problem: LinearProblem) -> Parts:
         groups = self._grouped(problem.rows)
         if not problem.gptq:
             params = clip_jointly(groups, problem.inputs.hessian)

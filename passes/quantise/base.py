@@ -4,21 +4,18 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
 
 import onnx_ir as ir
 from torch import Tensor
 
-from lmkiln.artifacts.formats.int4 import Int4Weight
-from lmkiln.artifacts.formats.int8 import Int8Weight
 from lmkiln.compiler.ir.graph import op_of
-from lmkiln.compiler.ir.ops import Linear, Op
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.passes.quantise.distributed import CalibrationGroup
 from lmkiln.passes.quantise.gptq import GPTQ
 from lmkiln.passes.quantise.hessian import InputStats
 from lmkiln.passes.quantise.scale_folding import ScaleFold
 
-Quantised = Int4Weight | Int8Weight
+Parts = tuple[Tensor, ...]  # of a quantised weight, in its format's order
 
 _SMALLEST_RATIO = 1e-4  # of the loudest; bounds the scales of channels that calibration never woke
 
@@ -43,31 +40,29 @@ class LinearProblem:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quantiser(ABC):
-    parts: ClassVar[tuple[str, ...]]  # of a quantised weight, in the order that `op` takes them
+class Quantiser:
+    """Which linears to quantise, and to what. This one rounds to the nearest; those that calibrate extend it."""
 
-    compensate: bool = True
+    op: Linear  # what takes the place of a float linear
     layers: bool = True  # whether it covers the linears within the layers
     head: bool = False
 
     def covers(self, node: ir.Node) -> bool:
-        return isinstance(op_of(node), Linear) and (self.head if node.outputs[0].is_graph_output() else self.layers)
+        return op_of(node) == Linear() and (self.head if node.outputs[0].is_graph_output() else self.layers)
 
-    @property
-    @abstractmethod
-    def op(self) -> Op:
-        """What takes the place of `Linear`."""
 
-    @abstractmethod
-    def nearest(self, weight: Tensor) -> Quantised:
-        """Plain rounding, with no calibration."""
+@dataclass(frozen=True, kw_only=True)
+class CalibratedQuantiser(Quantiser, ABC):
+    """A method that first rescales a linear's input channels, then rounds its weight."""
+
+    compensate: bool = True  # whether GPTQ does the rounding
 
     @abstractmethod
     def search_scales(self, problem: LinearProblem, fold: ScaleFold) -> Tensor:
-        """One scale for each row of the site, the same on every rank."""
+        """One scale for each row of the fold, the same on every rank."""
 
     @abstractmethod
-    def round(self, problem: LinearProblem) -> Quantised:
+    def round(self, problem: LinearProblem) -> Parts:
         """This rank's rows."""
 
 

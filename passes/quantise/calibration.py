@@ -8,10 +8,12 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from lmkiln.artifacts.folds import FOLDS
 from lmkiln.artifacts.manifest import LinearReport
 from lmkiln.compiler.ir.evaluator import Block, Evaluator, Progress, split_into_blocks
+from lmkiln.compiler.ir.feeds import token_feeds
 from lmkiln.compiler.ir.graph import add_weight, inputs_of, name_of, shape_of, weight_of
-from lmkiln.passes.quantise.base import LinearProblem, Quantised, Quantiser
+from lmkiln.passes.quantise.base import CalibratedQuantiser, LinearProblem, Quantiser
 from lmkiln.passes.quantise.distributed import CalibrationGroup
 from lmkiln.passes.quantise.gptq import GPTQ
 from lmkiln.passes.quantise.hessian import InputStats, StatsCollector
@@ -26,7 +28,7 @@ _EXAMPLES = 2048  # tokens of each linear's input that are kept whole
 
 def calibrate(
     graph: ir.Graph,
-    quantiser: Quantiser,
+    quantiser: CalibratedQuantiser,
     samples: Sequence[Sequence[int]],
     journal: Journal,
     ranks: CalibrationGroup,
@@ -41,7 +43,7 @@ def calibrate(
     if finished == len(covered):
         return
 
-    evaluator = Evaluator(samples, ranks.device, batches=slice(ranks.index, None, ranks.count))
+    evaluator = Evaluator(token_feeds(samples)[ranks.index :: ranks.count], ranks.device)
     stride = -(-sum(map(len, samples)) // _EXAMPLES)
     for index, block in enumerate(blocks[: covered[-1] + 1]):
         if index in covered[finished:]:
@@ -59,16 +61,19 @@ def quantised(graph: ir.Graph, quantiser: Quantiser, journal: Journal) -> tuple[
     for block in range(journal.finished()):
         weights, reports = journal.read(block)
         for report in reports:
-            parts = [weights.pop(f"{report.name}.{part}") for part in quantiser.parts]
+            parts = [weights.pop(f"{report.name}.{part}") for part in quantiser.op.format.part_names]
             substitute(graph, nodes[report.name], quantiser, parts)
-        for rescaled in weights.values():
-            add_weight(graph, rescaled)
+        for name, weight in weights.items():
+            if name in graph.initializers:  # a gain or a bias that scales were folded into
+                add_weight(graph, weight)
+            else:
+                graph.meta[FOLDS] = graph.meta.get(FOLDS, {}) | {name: weight.load()}
         all_reports += reports
     return graph, all_reports
 
 
 def _observe(
-    evaluator: Evaluator, block: Block, quantiser: Quantiser, ranks: CalibrationGroup, stride: int
+    evaluator: Evaluator, block: Block, quantiser: CalibratedQuantiser, ranks: CalibrationGroup, stride: int
 ) -> tuple[dict[ir.Node, InputStats], float]:
     """What each linear takes in, and the largest value in the residual stream after them."""
     widths = {node: shape_of(inputs_of(node)[0])[1] for node in block if quantiser.covers(node)}
@@ -83,7 +88,7 @@ def _observe(
 
 
 def _quantise_block(
-    quantiser: Quantiser, seen: dict[ir.Node, InputStats], residual_peak: float, ranks: CalibrationGroup
+    quantiser: CalibratedQuantiser, seen: dict[ir.Node, InputStats], residual_peak: float, ranks: CalibrationGroup
 ) -> tuple[dict[str, Tensor], list[LinearReport]]:
     edited: dict[ir.Value, Tensor] = {}
     results: dict[str, Tensor] = {}
@@ -105,16 +110,22 @@ def _quantise_block(
             for producer in fold.weights:
                 tensor(producer)[fold.rows].movedim(0, -1).div_(scales)
             problem = problem.scaled(fold.by_channel(scales))
+            results |= fold.record(linear, scales)
 
         share = quantiser.round(problem)
         join = functools.partial(ranks.join, total=len(problem.weight))
-        results |= {name: join(part) for name, part in named_parts(linear, share).items()}
+        results |= {name: join(part) for name, part in named_parts(linear, quantiser.op.format, share).items()}
         peak = max(float(problem.inputs.peak.max()), 0.0 if reports else residual_peak)
-        reports.insert(0, LinearReport(name_of(linear), _relative_error(problem, share), float(f"{peak:.5g}")))
-    return results | {name_of(value): rescaled for value, rescaled in edited.items()}, reports  # gains and biases
+        reports.insert(
+            0,
+            LinearReport(
+                name_of(linear), _relative_error(problem, quantiser.op.format.dequantise(*share)), float(f"{peak:.5g}")
+            ),
+        )
+    return results | {name_of(value): rescaled for value, rescaled in edited.items()}, reports
 
 
-def _relative_error(problem: LinearProblem, share: Quantised) -> float:
+def _relative_error(problem: LinearProblem, rounded: Tensor) -> float:
     rows = problem.rows
-    error, signal = problem.ranks.sum(torch.stack([*map(problem.inputs.energy, (share.dequantise() - rows, rows))]))
+    error, signal = problem.ranks.sum(torch.stack([*map(problem.inputs.energy, (rounded - rows, rows))]))
     return round(float((error / signal).nan_to_num(0.0).clamp(min=0).sqrt()), 6)

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.rendezvous import rendezvous
 
-from lmkiln.errors import Error
+from lmkiln.errors import CheckError, Error
+from lmkiln.plugins.distributed.torchrun import TorchrunEnv, torchrun_env
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +45,10 @@ class CalibrationGroup:
     def all_reduce_int(self, number: int) -> int:
         return int(self.sum(torch.tensor(int(number))))
 
+    def broadcast_flag(self, flag: bool = False) -> bool:
+        """Rank 0's flag."""
+        return bool(self.all_reduce_int(flag and self.writes))
+
     def max(self, tensor: Tensor) -> Tensor:
         """In place."""
         return tensor if self.group is None else self._reduce(tensor, dist.ReduceOp.MAX)
@@ -68,19 +71,17 @@ class CalibrationGroup:
 def init_distributed(task: str) -> Iterator[CalibrationGroup]:
     """The ranks that torchrun started, if all come for the same task. None leaves before rank 0 has finished."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    launched = {"RANK", "MASTER_ADDR"} <= os.environ.keys() and os.environ.get("WORLD_SIZE", "1") != "1"
-    if not launched or (store := _rendezvous(task)) is None:
+    if (env := torchrun_env()) is None or (store := _rendezvous(env, task)) is None:
         yield CalibrationGroup(torch.device("cuda" if gpus else "cpu"))
         return
 
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus) if gpus else torch.device("cpu")
+    device = torch.device("cuda", env.local_rank % gpus) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
     # NCCL refuses two ranks on one card.
-    backend = "cpu:gloo,cuda:nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if gpus >= env.local_size else "gloo"
     if ours := not dist.is_initialized():
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+        dist.init_process_group("gloo", store=store, rank=env.rank, world_size=env.size, timeout=_TIMEOUT)
     ranks = CalibrationGroup(
         device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend=backend, timeout=_TIMEOUT)
     )
@@ -91,14 +92,13 @@ def init_distributed(task: str) -> Iterator[CalibrationGroup]:
         dist.destroy_process_group(None if ours else ranks.group)
 
 
-def _rendezvous(task: str) -> Any:
+def _rendezvous(env: TorchrunEnv, task: str) -> Any:
     """A store of this meeting's own, or None if ranks are missing, as when a training job compiles on one of them."""
     _meetings[task] += 1  # torchrun's store outlives a meeting, and the next one must not read this one's keys
     name = hashlib.sha256(f"{task} {_meetings[task]}".encode(errors="replace")).hexdigest()
-    with contextlib.suppress(RuntimeError):  # there may be no store to reach
-        store, _, size = next(rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
-        store = dist.PrefixStore(f"lmkiln-compile-{name}", store)  # type: ignore[attr-defined]
-        if store.add("present", 1) == size:
+    with contextlib.suppress(CheckError, RuntimeError):  # there may be no store to reach
+        store = env.open_store(_RENDEZVOUS_TIMEOUT.total_seconds(), f"compile-{name}")
+        if store.add("present", 1) == env.size:
             store.compare_set("outcome", "", "together")
         with contextlib.suppress(RuntimeError):
             store.wait(["outcome"], _RENDEZVOUS_TIMEOUT)

@@ -1,45 +1,12 @@
 """Asymmetric int4 grids, and the searches that narrow them."""
 
 import itertools
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from lmkiln.artifacts.formats.int4 import MAX_CODE, Int4Weight, pack_nibbles
+from lmkiln.artifacts.formats.int4 import QuantParams
 
-_SMALLEST_SCALE = 2.0**-24  # float16's
 _SHRINKS = [1.0, 0.94, 0.88, 0.8, 0.7]  # for each end of a group's range on its own
-
-
-class QuantParams(NamedTuple):
-    """The sixteen values that a group can take. Both fields are [..., 1], to broadcast over a group."""
-
-    scale: Tensor
-    zero: Tensor
-
-    @classmethod
-    def spanning(cls, low: Tensor, high: Tensor) -> "QuantParams":
-        """The range is widened to hold zero, or the zero point would not fit four bits."""
-        low, high = low.clamp(max=0), high.clamp(min=0)
-        scale = ((high - low) / MAX_CODE).clamp(min=_SMALLEST_SCALE).half().float()  # as it will be stored
-        return cls(scale, (-low / scale).round().clamp(0, MAX_CODE))
-
-    @classmethod
-    def around(cls, groups: Tensor) -> "QuantParams":
-        return cls.spanning(groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True))
-
-    def steps(self, groups: Tensor) -> Tensor:
-        """The nearest codes, less the zero point."""
-        return (groups / self.scale).round_().clamp_(-self.zero, MAX_CODE - self.zero)
-
-    def error(self, groups: Tensor) -> Tensor:
-        return self.steps(groups).mul_(self.scale).sub_(groups)
-
-    def encode(self, steps: Tensor) -> Int4Weight:
-        """steps is [N, K / group_size, group_size]."""
-        codes = (steps + self.zero).to(torch.uint8).flatten(1)
-        return Int4Weight(pack_nibbles(codes), self.scale[..., 0].half(), self.zero[..., 0].to(torch.uint8))
 
 
 def clip_jointly(groups: Tensor, hessian: Tensor) -> QuantParams:

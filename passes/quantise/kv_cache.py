@@ -1,14 +1,12 @@
 """Sets the precision of the KV cache."""
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
-from lmkiln.compiler.ir.graph import op_of
-from lmkiln.compiler.ir.ops import PagedAttention
+from lmkiln.compiler.ir.graph import rewrite_ops
+from lmkiln.compiler.ir.ops.attention import Attention
 
 
 def quantise_cache(graph: ir.Graph, bits: int) -> ir.Graph:
-    graph = graph.clone()
-    for node in graph:
-        if isinstance(op_of(node), PagedAttention):
-            node.attributes.add(ir.AttrInt64("bits", bits))
-    return graph
+    return rewrite_ops(graph, Attention, lambda op: Attention(replace(op.spec, kv_bits=bits)))

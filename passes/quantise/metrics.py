@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lmkiln.artifacts.manifest import Quality
-from lmkiln.compiler.ir.evaluator import Evaluator, Progress
+from lmkiln.compiler.ir.evaluator import Progress, evaluate_logits, part_of
 
 
 @dataclass
@@ -39,10 +39,10 @@ def measure_quality(
     """Of each changed graph. Scores each position that predicts a token of its sequence, so all but the last."""
     graphs = [original, *changed]
 
-    def progress_of(index: int) -> Progress:
-        return lambda share: progress((index + share) / len(graphs))
-
-    runs = [Evaluator(sequences, device).logits(graph, progress_of(index)) for index, graph in enumerate(graphs)]
+    runs = [
+        evaluate_logits(graph, sequences, device, progress=part_of(progress, index, len(graphs)))
+        for index, graph in enumerate(graphs)
+    ]
     tallies = [QualityMeter() for _ in changed]
     for expected, *actual in zip(*runs, strict=True):
         for tally, logits in zip(tallies, actual, strict=True):

@@ -6,17 +6,34 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from lmkiln.compiler.ir.graph import inputs_of, shape_of, sole_producer
-from lmkiln.compiler.ir.ops import Gather, Linear, PagedAttention, RMSNorm, Split, SwiGLU
+from lmkiln.artifacts.folds import INPUT_SCALES, OUTPUT_SCALES
+from lmkiln.compiler.ir.graph import inputs_of, op_of, shape_of, sole_producer
+from lmkiln.compiler.ir.ops.attention import Attention
+from lmkiln.compiler.ir.ops.basic import GLU, Gather
+from lmkiln.compiler.ir.ops.linear import Linear
+from lmkiln.compiler.ir.ops.norm import RMSNorm
 
 
 @dataclass(frozen=True)
 class ScaleFold:
-    """Dividing `rows` of each of `weights` by s divides the linear's input channel c by s[source[c]]."""
+    """Dividing `rows` of the producer's weights by s divides the linear's input channel c by s[source[c]]."""
 
-    weights: list[ir.Value]
+    producer: ir.Node  # a norm or a linear
     rows: slice
     source: Tensor  # int64 [input channels]
+
+    @property
+    def weights(self) -> list[ir.Value]:
+        return inputs_of(self.producer)[1:]
+
+    def record(self, linear: ir.Node, scales: Tensor) -> dict[str, Tensor]:
+        """What folding these scales does to both nodes, as `FOLDS_FILE` keeps it."""
+        outputs = scales.new_ones(shape_of(self.weights[0])[0])
+        outputs[self.rows] = scales
+        return {
+            f"{linear.name}.{INPUT_SCALES}": self.by_channel(scales),
+            f"{self.producer.name}.{OUTPUT_SCALES}": outputs,
+        }
 
     def by_row(self, per_channel: Tensor) -> Tensor:
         """[rows, the channels that share each]: under GQA, one row of V feeds several query heads."""
@@ -31,28 +48,21 @@ def find_fold(linear: ir.Node) -> ScaleFold | None:
     x = inputs_of(linear)[0]
     width = shape_of(x)[1]
     channels = torch.arange(width)
-
     if wanted := sole_producer(x, Gather):  # the head sees only some rows of its norm
         x = inputs_of(wanted)[0]
-
     if norm := sole_producer(x, RMSNorm):
-        gain = inputs_of(norm)[1]
-        [length] = shape_of(gain)
-        return _fold([gain], 0, length, channels % length)
-
-    if (swiglu := sole_producer(x, SwiGLU)) and (gate_up := sole_producer(inputs_of(swiglu)[0], Linear)):
-        return _fold(inputs_of(gate_up)[1:], width, width, channels)
-
-    if attention := sole_producer(x, PagedAttention):
-        v, cache = inputs_of(attention)[2:4]
-        if (split := sole_producer(v, Split)) and (qkv := sole_producer(inputs_of(split)[0], Linear)):
-            v_width, head_dim = shape_of(v)[1], shape_of(cache)[-1]
-            first_row = sum(shape_of(part)[1] for part in split.outputs[: v.index()])
-            kv_head = channels // head_dim // (width // v_width)
-            return _fold(inputs_of(qkv)[1:], first_row, v_width, kv_head * head_dim + channels % head_dim)
-    return None
+        [length] = shape_of(inputs_of(norm)[1])
+        return _fold(norm, 0, length, channels % length)
+    between = sole_producer(x, GLU) or sole_producer(x, Attention)
+    producer = between and sole_producer(inputs_of(between)[0], Linear)
+    if not between or not producer or op_of(producer) != Linear():
+        return None
+    if isinstance(op := op_of(between), Attention):  # its output is linear in V, as a GLU's is in its up half
+        (q_width, k_width, v_width), size = op.spec.widths, op.spec.head_dim
+        return _fold(producer, q_width + k_width, v_width, channels // size // op.spec.group * size + channels % size)
+    return _fold(producer, width, width, channels)
 
 
-def _fold(weights: list[ir.Value], first_row: int, rows: int, source: Tensor) -> ScaleFold | None:
-    shared = any(len(weight.uses()) > 1 for weight in weights)
-    return None if shared else ScaleFold(weights, slice(first_row, first_row + rows), source)
+def _fold(producer: ir.Node, first_row: int, rows: int, source: Tensor) -> ScaleFold | None:
+    shared = any(len(weight.uses()) > 1 for weight in inputs_of(producer)[1:])
+    return None if shared else ScaleFold(producer, slice(first_row, first_row + rows), source)

@@ -1,26 +1,20 @@
 """W8A8 by SmoothQuant (Xiao et al., 2022), with the strength searched for each linear, then compensation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts.formats.int8 import MAX_CODE, Int8Weight
-from lmkiln.compiler.ir.ops import Op, W8A8Linear
-from lmkiln.passes.quantise.base import LinearProblem, Quantiser, best_exponent, centred
+from lmkiln.artifacts.formats.activations import INT8
+from lmkiln.artifacts.formats.int8 import Int8
+from lmkiln.compiler.ir.ops.linear import Linear
+from lmkiln.passes.quantise.base import CalibratedQuantiser, LinearProblem, Parts, best_exponent, centred
 from lmkiln.passes.quantise.scale_folding import ScaleFold
 
 
 @dataclass(frozen=True)
-class SmoothQuant(Quantiser):
-    parts = Int8Weight._fields
-
-    @property
-    def op(self) -> Op:
-        return W8A8Linear()
-
-    def nearest(self, weight: Tensor) -> Int8Weight:
-        return Int8Weight.nearest(weight)
+class SmoothQuant(CalibratedQuantiser):
+    op: Linear = field(default=Linear(Int8(), "int8"), kw_only=True)
 
     def search_scales(self, problem: LinearProblem, fold: ScaleFold) -> Tensor:
         """Moves outliers from the activations, where they set a token's step, into the weights.
@@ -45,10 +39,10 @@ class SmoothQuant(Quantiser):
 
         return scales(best_exponent(loss, problem.ranks))
 
-    def round(self, problem: LinearProblem) -> Int8Weight:
-        nearest = Int8Weight.nearest(problem.rows)
-        if not problem.gptq:
-            return nearest
-        step = nearest.scales[:, None]
-        most = torch.full_like(step, MAX_CODE)
-        return Int8Weight(problem.gptq.round(problem.rows, step, -most, most).to(torch.int8), nearest.scales)
+    def round(self, problem: LinearProblem) -> Parts:
+        codes, scales = INT8.quantise(problem.rows)
+        if problem.gptq:
+            step = scales[:, None]
+            most = torch.full_like(step, INT8.largest)
+            codes = problem.gptq.round(problem.rows, step, -most, most).to(torch.int8)
+        return codes, scales

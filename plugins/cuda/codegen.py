@@ -1,18 +1,29 @@
-"""Specialises kernels to a model's shapes, and builds them all at once."""
+"""Instantiates the kernel templates for a model's shapes, and compiles them all at once."""
 
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from lmkiln.artifacts.programs.cuda import Extent, Launch
+from lmkiln.artifacts.programs.cuda import ROWS, SEQUENCES, TABLE_WIDTH, Extent, Launch, TmaDescriptor
 from lmkiln.plugins.cuda import nvrtc
 from lmkiln.plugins.cuda.architectures import Architecture
 
-Constant = bool | int | float | tuple[float, ...]
+
+class CppType(str):
+    """A member of a config that is a type."""
+
+
+Constant = bool | int | float | str | tuple[float, ...]  # a plain string is a C++ expression
+
+_INTEGER_ARGUMENTS = (ROWS, SEQUENCES, TABLE_WIDTH)  # any other is an address or a TMA descriptor
+_WGMMA_FORMS = {
+    "float16": ("F16_OPERAND", "k16.f32.f16.f16", "f", ", 1, 1, {transposes}"),
+    "bfloat16": ("BF16_OPERAND", "k16.f32.bf16.bf16", "f", ", 1, 1, {transposes}"),
+    "int8": ("INT8_OPERAND", "k32.s32.s8.s8", "r", ""),
+}
 
 
 class KernelSet:
@@ -25,27 +36,40 @@ class KernelSet:
 
     def launch(
         self,
-        file: str,
-        constants: Mapping[str, Constant],
+        header: str,
+        config: Mapping[str, Constant],
         grid: Sequence[Extent | int],
         threads: int,
         arguments: Sequence[str],
         shared_bytes: int = 0,
-        macros: Mapping[str, str] | None = None,
-        **options: Any,
+        *,
+        preamble: Sequence[str] = (),
+        blocks_per_sm: int | None = None,
+        cluster: int = 1,
+        tensor_maps: Mapping[str, TmaDescriptor] | None = None,
     ) -> Launch:
-        """A launch of the kernel that `file` is named for."""
-        assert shared_bytes <= self.architecture.shared_bytes, (file, constants)
-        definitions = {"BFLOAT16": str(int(self.dtype == "bfloat16")), **(macros or {})}
-        lines = [f"#define {name} {body}" for name, body in definitions.items()]
-        lines += [_declare(name, value) for name, value in {**constants, "SHARED_BYTES": shared_bytes}.items()]
-        source = "\n".join([*lines, f'#include "{file}"', ""])
-        function = Path(file).stem
+        """A launch of the template that `header` is named for: `GemmMma` in gemm/gemm_mma.cuh, say.
+
+        `preamble` is C++ that the config needs, and `blocks_per_sm` is how many blocks the registers must fit.
+        """
+        assert shared_bytes <= self.architecture.shared_bytes, (header, config)
+        function, tensor_maps = Path(header).stem, dict(tensor_maps or {})
+        bounds = f"{threads}, {blocks_per_sm}" if blocks_per_sm else str(threads)
+        lines = [
+            f"#define BFLOAT16 {int(self.dtype == 'bfloat16')}",
+            include(header),
+            *preamble,
+            "struct Config {",
+            *(f"  {_member(name, value)}" for name, value in {**config, "SHARED_BYTES": shared_bytes}.items()),
+            "};",
+            _entry_point(function, bounds, arguments, tensor_maps),
+        ]
+        source = "\n".join(lines)
         cubin = f"{function}-{hashlib.sha256(source.encode()).hexdigest()[:12]}.cubin"
         self.sources[cubin] = source
         extents = tuple(Extent(extent) if isinstance(extent, int) else extent for extent in grid)
-        dependent = self.architecture.has_dependent_launch
-        return Launch(cubin, function, extents, threads, tuple(arguments), shared_bytes, dependent=dependent, **options)
+        pdl = self.architecture.has_dependent_launch
+        return Launch(cubin, function, extents, threads, tuple(arguments), shared_bytes, cluster, pdl, tensor_maps)
 
     def build(self, progress: Callable[[float], None] = lambda share: None) -> dict[str, bytes]:
         cubins: dict[str, bytes] = {}
@@ -58,24 +82,45 @@ class KernelSet:
         return cubins
 
 
-def wgmma_macros(columns: int, dtype: str) -> dict[str, str]:
-    """For ptx_hopper.cuh. The instruction names every accumulator, and C++ cannot loop inside an `asm` statement."""
+def include(header: str) -> str:
+    return f'#include "{header}"'
+
+
+def define_wgmma(columns: int, dtype: str) -> str:
+    """The definition of one size of `wgmma`, which ptx_hopper.cuh explains."""
+    operand, form, register, options = _WGMMA_FORMS[dtype]
     count = columns // 2
-    *sums, a0, a1, a2, a3, descriptor, adds, as_it_lies = (f"%{index}" for index in range(count + 7))
+    *sums, a0, a1, a2, a3, descriptor, adds, transposes = (f"%{index}" for index in range(count + 7))
     operands = f"{{{', '.join(sums)}}}, {{{a0}, {a1}, {a2}, {a3}}}, {descriptor}, {adds}"
-    if dtype == "int8":
-        instruction, register = f"m64n{columns}k32.s32.s8.s8 {operands}", "r"
-    else:
-        scalar = "bf16" if dtype == "bfloat16" else "f16"
-        instruction, register = f"m64n{columns}k16.f32.{scalar}.{scalar} {operands}, 1, 1, {as_it_lies}", "f"
-    return {
-        "WGMMA_INSTRUCTION": f'"{instruction};"',
-        "WGMMA_ACCUMULATORS(c)": ", ".join(f'"+{register}"(c[{i // 4}][{i % 4}])' for i in range(count)),
-    }
+    instruction = f"m64n{columns}{form} {operands}{options.format(transposes=transposes)};"
+    accumulators = ", ".join(f'"+{register}"(c[{i // 4}][{i % 4}])' for i in range(count))
+    return f'DEFINE_WGMMA({operand}, {columns}, "{instruction}", {accumulators})'
 
 
-def _declare(name: str, value: Constant) -> str:
-    if isinstance(value, tuple):
-        return f"__device__ const float {name}[] = {{{', '.join(f'{item!r}f' for item in value)}}};"
-    literal = f"{value!r}f" if isinstance(value, float) else str(value).lower()
-    return f"constexpr {type(value).__name__} {name} = {literal};"
+def _member(name: str, value: Constant) -> str:
+    match value:
+        case CppType():
+            return f"using {name} = {value};"
+        case tuple():
+            table = f"static const float table[] = {{{', '.join(f'{item!r}f' for item in value)}}};"
+            return f"static INLINE float {name}(int i) {{ {table} return table[i]; }}"
+        case float():
+            value = f"{value!r}f"
+        case bool():
+            value = str(value).lower()
+    return f"static constexpr auto {name} = {value};"
+
+
+def _entry_point(function: str, bounds: str, arguments: Sequence[str], tensor_maps: Container[str]) -> str:
+    parameters, values = [], []
+    for index, argument in enumerate(arguments):
+        kind = "int" if argument in _INTEGER_ARGUMENTS else "void*"
+        kind = "const __grid_constant__ TensorMap" if argument in tensor_maps else kind
+        parameters.append(f"{kind} a{index}")
+        values.append(f"Address{{a{index}}}" if kind == "void*" else f"a{index}")
+    template = function.title().replace("_", "")
+    return (
+        f'extern "C" __global__ void __launch_bounds__({bounds}) {function}({", ".join(parameters)}) {{\n'
+        f"  {template}<Config>::run({', '.join(values)});\n"
+        "}\n"
+    )

@@ -8,10 +8,10 @@ import ctypes
 import functools
 import importlib.util
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 from lmkiln.errors import CheckError, MissingExtraError
+from lmkiln.plugins import kernels
 
 _LIBRARIES = ("cuda_nvrtc/lib/libnvrtc.so.12", "cu13/lib/libnvrtc.so.13")  # within NVIDIA's `nvidia` package
 _OPTIONS = ("--std=c++17", "-default-device", "--ptxas-options=-v", "--diag-suppress=177")  # 177: an unused constant
@@ -50,8 +50,9 @@ def compile_source(source: str, target: str) -> Binary:
 
 @functools.cache
 def kernel_files() -> dict[str, str]:
-    entries = sorted(resources.files("lmkiln.plugins.kernels").iterdir(), key=lambda entry: entry.name)
-    return {entry.name: entry.read_text("utf-8") for entry in entries if entry.name.endswith((".cu", ".cuh"))}
+    """The source of every header, by the path that includes it."""
+    root = Path(kernels.__file__).parent
+    return {str(path.relative_to(root)): path.read_text("utf-8") for path in sorted(root.glob("*/*.cuh"))}
 
 
 @functools.cache

@@ -17,27 +17,30 @@ class TorchrunEnv:
     size: int
     local_rank: int
     master: str  # rank 0's host
+    local_size: int = 1  # the ranks on this machine
 
-    def open_store(self, seconds: int) -> Any:
+    def open_store(self, seconds: float, purpose: str = "run") -> Any:
+        """The ranks' key-value store, under a prefix for this purpose and this attempt."""
         try:
             store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
         except (RuntimeError, ValueError) as error:
             raise CheckError(f"Rank {self.rank} cannot reach the others through {self.master}: {error}") from None
-        return dist.PrefixStore(f"lmkiln-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        return dist.PrefixStore(f"lmkiln-{purpose}-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def torchrun_env(tp: int | None) -> TorchrunEnv | None:
+def torchrun_env(tp: int | None = None) -> TorchrunEnv | None:
     """None for a process on its own. `tp=1` makes each of torchrun's processes one."""
     if tp == 1 or not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         return None
     try:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     except ValueError as error:
-        raise UsageError(f"RANK, LOCAL_RANK and WORLD_SIZE must be integers: {error}.") from None
+        raise UsageError(f"RANK, WORLD_SIZE and their LOCAL_ forms must be integers: {error}.") from None
     if size == 1:
         return None
     if tp not in (None, size):
         raise UsageError(f"--tp is {tp}, but torchrun started {size} ranks. They must be equal.")
-    one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
-    return TorchrunEnv(rank, size, local_rank, "127.0.0.1" if one_machine else os.environ["MASTER_ADDR"])
+    return TorchrunEnv(
+        rank, size, local_rank, "127.0.0.1" if local_size == size else os.environ["MASTER_ADDR"], local_size
+    )

@@ -1,1 +1,1 @@
-"""CUDA C++ sources. Each is compiled behind a prelude of constants, which its first comment lists."""
+"""CUDA C++ sources. Each kernel is a class template over a config of constants; `codegen.py` instantiates it."""

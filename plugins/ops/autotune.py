@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from lmkiln.artifacts.formats import LAYOUTS
 from lmkiln.artifacts.plans import DTYPES
 from lmkiln.artifacts.programs.cuda import MAX_ROWS, ROWS, Routine
 from lmkiln.errors import CheckError
-from lmkiln.plugins import layouts
 from lmkiln.plugins.cuda import driver, timing
 from lmkiln.plugins.cuda.architectures import Architecture
 from lmkiln.plugins.cuda.codegen import KernelSet
@@ -81,16 +81,11 @@ class StandaloneLinear:
 
 
 def random_weights(shape: GemmShape, like: Tensor) -> list[Tensor]:
-    """What the shape's routine takes after x. They keep the size of the activations."""
-    n, k, dtype = shape.n, shape.k, like.dtype
-    integers = functools.partial(torch.randint, dtype=torch.uint8, device=like.device)
-    bias = [like.new_zeros(n)] if shape.biased else []
-    if shape.group_size is None:
-        codes, scales = integers(256, (n, k)).view(torch.int8), like.new_full([n], k**-0.5 / 74)
-        return [layouts.w8_records(dtype, codes), layouts.w8_scales(dtype, scales), *bias]
-    zeros = integers(6, 10, (n, k // shape.group_size))
-    scales = (0.5 + torch.rand(zeros.shape, device=like.device)) / 6 / k**0.5
-    return [layouts.w4_records(dtype, integers(256, (n, k // 2)), scales, zeros), *bias]
+    """The routine's operands after x, for a random weight that keeps the size of the activations."""
+    weight = torch.randn(shape.n, shape.k, device=like.device).mul_(shape.k**-0.5)
+    parts = dict(zip(shape.format.part_names, shape.format.quantise(weight), strict=True), bias=like.new_zeros(shape.n))
+    laid_out = (LAYOUTS[layout](like.dtype, *map(parts.get, names)) for layout, names in shape.layouts.values())
+    return [operand.contiguous() for operand in laid_out]
 
 
 def _candidates(architecture: Architecture, shape: GemmShape, limit: int | None) -> Iterator[GemmConfig]:

@@ -4,9 +4,9 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from lmkiln.artifacts.formats.int8 import SMALLEST_SCALE
+from lmkiln.artifacts.formats.activations import SMALLEST_SCALE, UNROUNDED
 from lmkiln.artifacts.programs.cuda import NULL, ROWS, Extent, Launch, Routine, Variant
-from lmkiln.plugins.cuda.codegen import Constant, KernelSet
+from lmkiln.plugins.cuda.codegen import Constant, CppType, KernelSet
 
 _PER_ROW = Extent(factors={ROWS: 1})
 _VECTOR = 8  # scalars in one load
@@ -15,65 +15,98 @@ _VECTOR = 8  # scalars in one load
 def gather(kernels: KernelSet, width: int) -> Routine:
     threads = _threads(width)
     constants = {"WIDTH": width, "THREADS": threads}
-    launch = kernels.launch("gather.cu", constants, [_PER_ROW], threads, ["table", "indices", "out"])
+    launch = kernels.launch("elementwise/gather.cuh", constants, [_PER_ROW], threads, ["table", "indices", "out"])
     return _routine(launch, ("table", "indices"), {"out": width}, rows_from=1)
 
 
 def gather_shard(kernels: KernelSet, width: int, table_rows: int) -> Routine:
     threads, inputs = _threads(width), ("table", "indices", "first")
     constants = {"WIDTH": width, "TABLE_ROWS": table_rows, "THREADS": threads}
-    launch = kernels.launch("gather_shard.cu", constants, [_PER_ROW], threads, [*inputs, "out"])
+    launch = kernels.launch("elementwise/gather_shard.cuh", constants, [_PER_ROW], threads, [*inputs, "out"])
     return _routine(launch, inputs, {"out": width}, rows_from=1)
 
 
 def splice(kernels: KernelSet, width: int) -> Routine:
     threads, inputs = _threads(width), ("x", "features", "mask")
     launch = kernels.launch(
-        "splice_rows.cu", {"WIDTH": width, "THREADS": threads}, [_PER_ROW], threads, [*inputs, "out"]
+        "elementwise/splice_rows.cuh", {"WIDTH": width, "THREADS": threads}, [_PER_ROW], threads, [*inputs, "out"]
     )
     return _routine(launch, inputs, {"out": width})
 
 
-def rms_norm(kernels: KernelSet, width: int, epsilon: float, add: bool) -> Routine:
+def rms_norm(kernels: KernelSet, width: int, epsilon: float, add: bool, scale: float = 1.0) -> Routine:
+    """With `add`, it normalises x * scale + y, and gives that sum too."""
     threads = _threads(width)
-    constants = {"WIDTH": width, "EPSILON": epsilon, "ADD": add, "THREADS": threads}
+    constants = {"WIDTH": width, "EPSILON": epsilon, "ADD": add, "SCALE": scale, "THREADS": threads}
     arguments = ["x", "y", "gain", "out", "sum"] if add else ["x", NULL, "gain", "out", NULL]
-    launch = kernels.launch("rms_norm.cu", constants, [_PER_ROW], threads, arguments, shared_bytes=4 * threads // 32)
+    launch = kernels.launch(
+        "elementwise/rms_norm.cuh", constants, [_PER_ROW], threads, arguments, shared_bytes=4 * threads // 32
+    )
     if add:
         return _routine(launch, ("x", "y", "gain"), {"out": width, "sum": width})
     return _routine(launch, ("x", "gain"), {"out": width})
 
 
-def swiglu(kernels: KernelSet, width: int) -> Routine:
-    return _routine(_per_vector(kernels, "swiglu_rows.cu", width, ["x", "out"]), ("x",), {"out": width})
+def glu(kernels: KernelSet, width: int, function: str) -> Routine:
+    launch = _per_vector(kernels, "elementwise/glu_rows.cuh", width, ["x", "out"], GATE=gate_constant(function))
+    return _routine(launch, ("x",), {"out": width})
+
+
+def gate_constant(function: str | None) -> str:
+    """A gated linear unit's activation function, as a `Gate` of common.cuh."""
+    return f"Gate::{(function or 'none').upper()}"
+
+
+def scale_add(kernels: KernelSet, width: int, scale: float, add: bool) -> Routine:
+    """x * scale, plus y if `add`."""
+    arguments = ["x", "y" if add else NULL, "out"]
+    launch = _per_vector(kernels, "elementwise/scale_add.cuh", width, arguments, SCALE=scale, ADD=add)
+    return _routine(launch, ("x", "y") if add else ("x",), {"out": width})
 
 
 def permute(kernels: KernelSet, source_width: int, width: int) -> Routine:
-    launch = _per_vector(kernels, "permute_columns.cu", width, ["x", "order", "out"], SOURCE_WIDTH=source_width)
+    launch = _per_vector(
+        kernels, "elementwise/permute_columns.cuh", width, ["x", "order", "out"], SOURCE_WIDTH=source_width
+    )
     return _routine(launch, ("x", "order"), {"out": width})
 
 
 def concat(kernels: KernelSet, widths: Sequence[int]) -> Routine:
     parts = tuple(f"part_{index}" for index in range(len(widths)))
     launches = tuple(
-        _per_vector(kernels, "place_columns.cu", width, [part, "out"], FIRST=end - width, OUT_WIDTH=sum(widths))
+        _per_vector(
+            kernels, "elementwise/place_columns.cuh", width, [part, "out"], FIRST=end - width, OUT_WIDTH=sum(widths)
+        )
         for part, width, end in zip(parts, widths, itertools.accumulate(widths), strict=True)
     )
     return Routine(parts, {"out": sum(widths)}, {ROWS: (0, 0)}, (Variant(launches),))
 
 
-def quantise_rows(kernels: KernelSet, width: int, stride: int) -> Launch:
-    """The first launch of a W8A8 linear."""
+def quantise_rows(kernels: KernelSet, width: int, stride: int, activations: str) -> Launch:
+    """The first launch of a linear that multiplies 8-bit activations."""
     threads = _threads(width, most=256 if width <= 8192 else 512)
-    constants = {"WIDTH": width, "STRIDE": stride, "SMALLEST_SCALE": SMALLEST_SCALE, "THREADS": threads}
+    constants: dict[str, Constant] = {
+        "WIDTH": width,
+        "STRIDE": stride,
+        "SMALLEST_SCALE": SMALLEST_SCALE,
+        "THREADS": threads,
+    }
+    constants["Activations"] = activations_type(activations)
     arguments = ["x", "row_codes", "row_scales"]
-    return kernels.launch("quantise_rows.cu", constants, [_PER_ROW], threads, arguments, shared_bytes=4 * threads // 32)
+    return kernels.launch(
+        "gemm/quantise_rows.cuh", constants, [_PER_ROW], threads, arguments, shared_bytes=4 * threads // 32
+    )
 
 
-def _per_vector(kernels: KernelSet, file: str, width: int, arguments: list[str], **more: Constant) -> Launch:
+def activations_type(activations: str) -> CppType:
+    """Their type in operands.cuh."""
+    return CppType("Float16Activations" if activations == UNROUNDED else f"{activations.title()}Activations")
+
+
+def _per_vector(kernels: KernelSet, header: str, width: int, arguments: list[str], **more: Constant) -> Launch:
     threads = _threads(width)
     grid = [_PER_ROW, Extent(math.ceil(width / _VECTOR / threads))]
-    return kernels.launch(file, {"WIDTH": width, "THREADS": threads, **more}, grid, threads, arguments)
+    return kernels.launch(header, {"WIDTH": width, "THREADS": threads, **more}, grid, threads, arguments)
 
 
 def _threads(width: int, most: int = 256) -> int:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from lmkiln.artifacts.formats.layouts import CHUNK
 from lmkiln.artifacts.programs.cuda import COUNTER_BYTES, MAX_ROWS, ROWS, Routine, Variant
 from lmkiln.plugins.cuda.architectures import Architecture
 from lmkiln.plugins.cuda.codegen import KernelSet
-from lmkiln.plugins.layouts import CHUNK
 from lmkiln.plugins.ops.elementwise import quantise_rows
 from lmkiln.plugins.ops.gemm_configs import GemmConfig, GemmShape, MmaConfig, WgmmaConfig
 
@@ -21,11 +21,11 @@ def gemm(kernels: KernelSet, shape: GemmShape, configs: Mapping[int | None, Gemm
     """`configs` maps a largest row count, rising and ending in None, to the tiling for it."""
     configs = configs or {limit: choose_config(kernels.architecture, shape, limit) for limit in ROW_LIMITS}
     variants = [config.variant(kernels, shape, limit) for limit, config in configs.items()]
-    if shape.int8:
+    if shape.rounds_activations:
         variants = [_after_quantising(kernels, shape, variant) for variant in variants]
     return Routine(
-        inputs=("x", "weights", *["scales"] * shape.int8, *["bias"] * shape.biased),
-        outputs={"out": shape.n // 2 if shape.gated else shape.n},
+        inputs=("x", *shape.layouts),
+        outputs={"out": shape.n // 2 if shape.gate else shape.n},
         sizes={ROWS: (0, 0)},
         variants=tuple(variants),
     )
@@ -38,14 +38,14 @@ def _after_quantising(kernels: KernelSet, shape: GemmShape, product: Variant) ->
     codes = scales + 4 * 2 * MAX_ROWS  # a block also reads the scales of its rows that lie past the last
     return replace(
         product,
-        launches=(quantise_rows(kernels, shape.k, stride), *product.launches),
+        launches=(quantise_rows(kernels, shape.k, stride, shape.activations), *product.launches),
         workspace_bytes=codes + stride * (product.max_rows or MAX_ROWS),
         scratch={"row_scales": scales, "row_codes": codes},
     )
 
 
 def choose_config(architecture: Architecture, shape: GemmShape, max_rows: int | None) -> GemmConfig:
-    """Rules drawn from `benchmarks/tilings.py` on an H200. Other cards get the same reasoning, unmeasured."""
+    """Rules drawn from `benchmarks/gemm_configs.py` on an H200. Other cards get the same reasoning, unmeasured."""
     if max_rows is not None and max_rows <= 16:
         config = _one_block_per_sm(architecture, shape, max_rows)
     elif architecture.has_wgmma:
@@ -70,7 +70,7 @@ def _one_block_per_sm(architecture: Architecture, shape: GemmShape, rows: int) -
     # Every block reads all of its inputs. Where those would outweigh its weights, two blocks halve them.
     split_k = 2 if rows > 8 and shape.chunks >= 64 and tiles <= 3 * architecture.processors else 1
     share = math.ceil(tiles * split_k / architecture.processors)
-    most = min(4 * most_per_warp, architecture.shared_bytes // (5 * shape.record_bytes))
+    most = min(4 * most_per_warp, architecture.shared_bytes // (5 * shape.kernel.record_bytes))
     share = math.ceil(share / math.ceil(share / most))
     team_warps = max(split_k, math.ceil(share / most_per_warp))
     per_warp = math.ceil(share / team_warps)
@@ -85,7 +85,7 @@ def _wgmma(architecture: Architecture, shape: GemmShape, max_rows: int | None) -
     rows = min(max_rows or 128, 128)
     small = WgmmaConfig(rows=rows, tiles=1, warpgroups=1, stages=8, blocks_per_sm=2)
     output_tiles, slots = small.output_tiles(shape, max_rows or 1024), 2 * architecture.processors
-    if output_tiles > slots and (max_rows == 256 or (shape.int8 and max_rows is None)):
+    if output_tiles > slots and (max_rows == 256 or (shape.rounds_activations and max_rows is None)):
         return replace(small, rows=256, warpgroups=2, blocks_per_sm=1)
     if output_tiles > slots:
         return replace(small, warpgroups=2) if rows < 128 else replace(small, tiles=2, warpgroups=2, blocks_per_sm=1)

@@ -4,6 +4,9 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from lmkiln.artifacts.formats.activations import UNROUNDED
+from lmkiln.artifacts.formats.base import KernelFormat, WeightFormat
+from lmkiln.artifacts.formats.layouts import CHUNK, TILE
 from lmkiln.artifacts.programs.cuda import (
     COUNTER_BYTES,
     COUNTERS,
@@ -15,17 +18,26 @@ from lmkiln.artifacts.programs.cuda import (
     TmaDescriptor,
     Variant,
 )
-from lmkiln.plugins.cuda.codegen import Constant, KernelSet, wgmma_macros
-from lmkiln.plugins.layouts import CHUNK, TILE, record_bytes
+from lmkiln.plugins.cuda.codegen import Constant, CppType, KernelSet, define_wgmma, include
+from lmkiln.plugins.ops.elementwise import activations_type, gate_constant
 
 
 @dataclass(frozen=True)
 class GemmShape:
+    """A quantised linear of `n` output features and `k` inputs."""
+
     n: int
     k: int
-    group_size: int | None  # of 4-bit weights; None for W8A8
+    format: WeightFormat
+    activations: str = UNROUNDED
     biased: bool = False
-    gated: bool = False  # the features are gates and ups, and the output is their SwiGLU
+    gate: str | None = None  # with an activation function, the features are gates and ups, and the output their GLU
+
+    @property
+    def kernel(self) -> KernelFormat:
+        kernel = self.format.kernel(self.activations)
+        assert kernel is not None
+        return kernel
 
     @property
     def chunks(self) -> int:
@@ -36,30 +48,33 @@ class GemmShape:
         return math.ceil(self.n / TILE)
 
     @property
-    def int8(self) -> bool:
-        return self.group_size is None
-
-    @property
-    def record_bytes(self) -> int:
-        return TILE * CHUNK if self.group_size is None else record_bytes(self.group_size)
+    def rounds_activations(self) -> bool:
+        return self.activations != UNROUNDED
 
     @property
     def input_bytes(self) -> int:
         """Of one row of x, in one chunk."""
-        return CHUNK if self.int8 else 2 * CHUNK
+        return CHUNK if self.rounds_activations else 2 * CHUNK
+
+    @property
+    def layouts(self) -> dict[str, tuple[str, tuple[str, ...]]]:
+        """The routine's operands after x. Each is a layout, and the parts of the linear that it takes."""
+        suffix = "_gated" if self.gate else ""
+        layouts = {name: (layout + suffix, parts) for name, (layout, parts) in self.kernel.operands.items()}
+        return layouts | ({"bias": ("interleaved" if self.gate else "dense", ("bias",))} if self.biased else {})
 
     @property
     def arguments(self) -> list[str]:
         """The kernels' first parameters."""
-        inputs = ["row_codes", "row_scales", "weights", "scales"] if self.int8 else ["x", NULL, "weights", NULL]
-        return [*inputs, "bias" if self.biased else NULL, "out"]
+        inputs = ["row_codes", "row_scales"] if self.rounds_activations else ["x", NULL]
+        return [*inputs, *(name if name in self.layouts else NULL for name in ("weights", "scales", "bias")), "out"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class GemmConfig:
     rows: int  # per block
     tiles: int  # of features, per warp
-    split_k: int = 1  # blocks that share one output patch
+    split_k: int = 1  # blocks that share one output tile
     stages: int
     blocks_per_sm: int = 1  # that the registers must leave room for
 
@@ -69,7 +84,7 @@ class GemmConfig:
 
     @property
     def parts(self) -> int:
-        """How many pipelines divide the inputs of one patch."""
+        """How many pipelines divide the inputs of one output tile."""
         return self.split_k
 
     def shared_bytes(self, shape: GemmShape) -> int:
@@ -82,15 +97,15 @@ class GemmConfig:
         return math.ceil(rows / self.rows) * math.ceil(shape.n / self.block_features)
 
     def _weight_bytes(self, shape: GemmShape) -> int:
-        return self.block_features // TILE * shape.record_bytes
+        return self.block_features // TILE * shape.kernel.record_bytes
 
     def _partial_bytes(self) -> int:
         return 4 * self.rows * (self.block_features + 4)
 
     def _constants(self, shape: GemmShape) -> dict[str, Constant]:
-        own = {name.upper().replace("SPLIT_K", "SPLITS"): value for name, value in dataclasses.asdict(self).items()}
-        sizes = {"FEATURES": shape.n, "DEPTH": shape.k, "GROUP": shape.group_size or 0}
-        return {**sizes, "BIASED": shape.biased, "GATED": shape.gated, **own}
+        types = {"Weights": CppType(shape.kernel.type), "Activations": activations_type(shape.activations)}
+        own = {name.upper(): value for name, value in dataclasses.asdict(self).items()}
+        return {**types, "N": shape.n, "K": shape.k, "BIASED": shape.biased, "GATE": gate_constant(shape.gate), **own}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,15 +126,16 @@ class MmaConfig(GemmConfig):
         return self.teams * max(self.stages * stage, self._partial_bytes() if self.parts > 1 else 0)
 
     def variant(self, kernels: KernelSet, shape: GemmShape, max_rows: int | None) -> Variant:
-        scale_afterwards = self.rows <= 16 and not shape.int8 and not kernels.architecture.is_volta
+        scale_afterwards = self.rows <= 16 and shape.kernel.zero_points and not kernels.architecture.is_volta
         launch = kernels.launch(
-            "gemm_mma.cu",
-            self._constants(shape),
+            "gemm/gemm_mma.cuh",
+            self._constants(shape) | {"SCALE_AFTERWARDS": scale_afterwards},
             [Extent(factors={ROWS: 1}, divisor=self.rows), self.output_tiles(shape, 1), self.split_k],
             32 * self.team_warps * self.teams,
             [*shape.arguments, WORKSPACE, ROWS],
             self.shared_bytes(shape),
-            macros={"INT8": str(int(shape.int8)), "SCALE_AFTERWARDS": str(int(scale_afterwards))},
+            preamble=[include(shape.kernel.header)],
+            blocks_per_sm=self.blocks_per_sm,
         )
         if self.split_k == 1:
             return Variant((launch,), max_rows)
@@ -151,21 +167,22 @@ class WgmmaConfig(GemmConfig):
         if max_rows is not None and (self.split_k > 1 or self.output_tiles(shape, max_rows) <= slots):
             blocks = Extent(self.output_tiles(shape, max_rows))
         else:
-            assert self.split_k == 1, "a cluster takes a single patch"
+            assert self.split_k == 1, "a cluster takes a single output tile"
             blocks = Extent(factors={PROCESSORS: self.blocks_per_sm})
         short_of_registers = self.worker_registers > 512 // math.ceil(self.blocks_per_sm * (self.warpgroups + 0.25))
         loader_threads = 128 if short_of_registers else 32
+        operand = shape.activations if shape.rounds_activations else kernels.dtype
+        columns = shape.chunks * CHUNK // 2 if shape.rounds_activations else shape.k  # TMA counts 16-bit elements
         launch = kernels.launch(
-            "gemm_wgmma.cu",
+            "gemm/gemm_wgmma.cuh",
             self._constants(shape) | {"LOADER_THREADS": loader_threads},
             [blocks, 1, self.split_k],
             128 * self.warpgroups + loader_threads,
             [*shape.arguments, ROWS],
             self.shared_bytes(shape),
-            macros={"INT8": str(int(shape.int8)), **wgmma_macros(self.rows, "int8" if shape.int8 else kernels.dtype)},
+            preamble=[include(shape.kernel.header), define_wgmma(self.rows, operand)],
+            blocks_per_sm=self.blocks_per_sm,
             cluster=self.split_k,
-            tensor_maps={
-                shape.arguments[0]: TmaDescriptor(shape.chunks * CHUNK // 2 if shape.int8 else shape.k, self.rows)
-            },
+            tensor_maps={shape.arguments[0]: TmaDescriptor(columns, self.rows)},
         )
         return Variant((launch,), max_rows)

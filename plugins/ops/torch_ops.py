@@ -1,6 +1,6 @@
-"""A vision tower's ops in torch. On a GPU these are cuBLAS and torch's fused kernels, which every card has.
+"""The ops that a `cuda` plan leaves to torch: cuBLAS for unquantised linears, and fused kernels for a vision tower.
 
-Plans refer to them by their op's name, and pass the op's attributes as keywords.
+Plans refer to them by name, and pass the op's attributes as keywords, so both names are part of the artifact format.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from lmkiln.artifacts.programs.cuda import CUBLAS_LINEAR
 
 
 def patches(pixels: Tensor, *, size: int, mean: Sequence[float], deviation: Sequence[float]) -> Tensor:
@@ -52,11 +54,11 @@ def shuffled_axes(by_columns: bool) -> tuple[int, ...]:
     return (0, 3, 1, 2, 4, 5) if by_columns else (0, 1, 3, 2, 4, 5)
 
 
-FUNCTIONS: dict[str, Callable[..., Tensor | tuple[Tensor, ...]]] = {
+TORCH_OPS: dict[str, Callable[..., Tensor | tuple[Tensor, ...]]] = {
     "AddPositions": add_positions,
     "GELU": F.gelu,
     "LayerNorm": layer_norm,
-    "Linear": F.linear,
+    CUBLAS_LINEAR: F.linear,
     "Patches": patches,
     "PixelShuffle": pixel_shuffle,
     "RMSNorm": rms_norm,

@@ -13,16 +13,10 @@ PLUGIN_VERSION = "1"
 FIELD = "spec"
 SPEC_VERSION = 1
 
-# Each is named for the op that it runs.
-PLUGIN_NAMES = (
-    "W4A16Linear",
-    "W4A16SwiGLU",
-    "W8A8Linear",
-    "W8A8SwiGLU",
-    "RotaryPagedAttention",
-    ALL_REDUCE,
-    ALL_GATHER,
-)
+KERNEL_PLUGIN = "LmkilnKernel"  # launches the routine that it carries, whatever op that runs
+# Format version 1 registered that same plugin under a name for each op, and its engines still ask for those.
+_EARLIER_NAMES = ("W4A16Linear", "W4A16SwiGLU", "W8A8Linear", "W8A8SwiGLU", "RotaryPagedAttention")
+PLUGIN_NAMES = (KERNEL_PLUGIN, ALL_REDUCE, ALL_GATHER, *_EARLIER_NAMES)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from lmkiln.errors import CheckError, Error
 from lmkiln.runtime.core.block_manager import BlockManager
 from lmkiln.runtime.core.request import Request
 from lmkiln.runtime.core.scheduler import ScheduledSeq, Scheduler
-from lmkiln.runtime.executors.base import Executor, SeqSlice
+from lmkiln.runtime.executors.base import Executor
+from lmkiln.runtime.executors.batch import Batch, SeqSlice
 from lmkiln.runtime.multimodal.feature_cache import FeatureCache
 from lmkiln.runtime.sampling.logits_processors import apply_logits_processors
 from lmkiln.runtime.sampling.logprobs import PendingScores
@@ -99,7 +100,7 @@ class Loop:
         if self._features and any(t.sequence.images and t.start < t.sequence.prompt_length for t in scheduled):
             rows = self._features.rows_for([(t.sequence.images, t.start, t.end) for t in scheduled])
             seqs = [replace(seq, images=images) for seq, images in zip(seqs, rows, strict=True)]
-        return self._executor.forward(seqs, self._previous_tokens(unseen) if unseen else None)
+        return self._executor.forward(Batch(seqs, self._previous_tokens(unseen) if unseen else None))
 
     def _previous_tokens(self, requests: list[Request]) -> Tensor:
         previous = self._unread

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from lmkiln.errors import Error, UsageError
+from lmkiln.runtime.core.detokenizer import Detokenizer
 from lmkiln.runtime.core.prompts import Prompt, Prompter
 from lmkiln.runtime.core.scheduler import SequenceState
 from lmkiln.runtime.multimodal.inputs import PlacedImage
@@ -16,7 +17,6 @@ from lmkiln.runtime.sampling.grammar import GrammarCompiler, GrammarMatcher
 from lmkiln.runtime.sampling.logits_processors import Penalties
 from lmkiln.runtime.sampling.params import SamplingParams
 from lmkiln.runtime.sampling.scores import TokenScore
-from lmkiln.runtime.text.detokenizer import Detokenizer
 
 
 class Request(SequenceState):

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,9 +15,9 @@ from lmkiln.artifacts.reader import Artifact
 from lmkiln.errors import Error
 from lmkiln.plugins.distributed import communicator
 from lmkiln.runtime.distributed import rpc, startup
-from lmkiln.runtime.distributed.steps import encode_slices
-from lmkiln.runtime.executors.base import Executor, Limits, SeqSlice
-from lmkiln.runtime.executors.registry import open_executor, unsupported_reason
+from lmkiln.runtime.executors.base import Executor, Limits
+from lmkiln.runtime.executors.batch import Batch
+from lmkiln.runtime.registry import open_executor
 
 
 class DistributedExecutor(Executor):
@@ -35,28 +35,20 @@ class DistributedExecutor(Executor):
             self._own = open_executor(artifact, entry, limits, pool.group)
             probe_rows = pool.group.exchange(self._own.plan.probe_rows)
             pool.set_timeout(rpc.SILENCE_LIMIT)
-            super().__init__(artifact, entry, limits, self._own.device)
+            super().__init__(self._own.session, limits)
         # Ranks of other shapes have other kernels, and the probes must reach those too.
         self.plan = dataclasses.replace(self.plan, probe_rows=tuple(sorted(set().union(*probe_rows))))
-        self.page_count, self.weight_bytes = self._own.page_count, self._own.weight_bytes
+        self.page_count = self._own.page_count
 
-    @staticmethod
-    def unsupported_reason(entry: PlanEntry) -> str | None:
-        return unsupported_reason(entry)
-
-    @property
-    def place(self) -> str:
-        return self._own.place
-
-    def forward(self, seqs: Sequence[SeqSlice], prev_token_ids: Tensor | None = None) -> Tensor:
-        rows, images = encode_slices(seqs)
+    def forward(self, batch: Batch) -> Tensor:
+        (rows, images), prev_token_ids = batch.to_message(), batch.prev_token_ids
         with self._workers.in_lockstep():
             self._command(
                 "step", images, seqs=rows, prev_token_ids=None if prev_token_ids is None else len(prev_token_ids)
             )
             if prev_token_ids is not None:  # from device to device, so that no host waits for it
                 self._workers.group.broadcast(prev_token_ids.long().contiguous())
-            logits = self._own.forward(seqs, prev_token_ids)
+            logits = self._own.forward(batch)
             if logits.is_cuda:
                 self._workers.last_step = torch.cuda.current_stream().record_event()
         return logits
@@ -78,7 +70,7 @@ class DistributedExecutor(Executor):
                     self._workers.last_step.synchronize()
                 self._command("unload")
         self._own.close()
-        del self._own
+        del self._own, self.session
         if self._workers.group.capturable:
             gc.collect()  # NCCL closes only when no graph holds its collectives
         if not self._workers.persistent:

@@ -23,9 +23,9 @@ from lmkiln.plugins.distributed import communicator
 from lmkiln.plugins.distributed.communicator import Communicator, LostContactError, dist
 from lmkiln.plugins.distributed.torchrun import PORT_KEY, TorchrunEnv
 from lmkiln.runtime.distributed.rpc import Connection, Message
-from lmkiln.runtime.distributed.steps import decode_slices
 from lmkiln.runtime.executors.base import Executor, Limits
-from lmkiln.runtime.executors.registry import open_executor, unsupported_reason
+from lmkiln.runtime.executors.batch import Batch
+from lmkiln.runtime.registry import open_executor, unsupported_reason
 from lmkiln.runtime.signals import on_stop_signals
 
 _HEAD_START = 2  # seconds that the rank at fault gets to report first
@@ -104,9 +104,8 @@ class _Worker:
             case "step":
                 model, count = self._models[number], message["prev_token_ids"]
                 blank = None if count is None else torch.empty(count, dtype=torch.int64, device=model.device)
-                model.forward(
-                    decode_slices(message["seqs"], tensors), None if blank is None else group.broadcast(blank)
-                )
+                prev_token_ids = None if blank is None else group.broadcast(blank)
+                model.forward(Batch.from_message(message["seqs"], tensors, prev_token_ids))
             case "after_probes":
                 self._models[number].after_probes()
             case "unload":

@@ -1,7 +1,9 @@
-"""A step's chunks as the arrays that plans take."""
+"""One step's work, in the one form that is packed for the device, sent to the other ranks and keys a CUDA graph."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -9,22 +11,103 @@ import torch
 from torch import Tensor
 
 from lmkiln.artifacts import plans
-from lmkiln.runtime.executors.base import SeqSlice
+from lmkiln.artifacts.plans import Plan
 
 _ALIGNMENT = 64  # int32s; TensorRT wants 256 bytes
 
 
-class StepInputs:
-    """All of a step's arrays in one host buffer, so that one copy takes them to the device.
+@dataclass(frozen=True, slots=True)
+class SeqSlice:
+    """One sequence's part in a step."""
 
-    Steps of the same shape have the same layout, which a captured graph relies on.
+    token_ids: Sequence[int]
+    start: int  # the position of the first of them; all before it are in the cache
+    pages: Sequence[int]  # of the whole sequence, these tokens included
+    outputs: int = 1  # how many of the last tokens give logits
+    images: Sequence[
+        tuple[int, Tensor]
+    ] = ()  # an offset among its tokens, and the features [rows, width] that go there
+
+    @property
+    def end(self) -> int:
+        """The sequence's length after this step."""
+        return self.start + len(self.token_ids)
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    seqs: Sequence[SeqSlice]
+    # Tokens that the last step sampled and the host has not seen yet. They replace the batch's first token ids.
+    prev_token_ids: Tensor | None = None
+
+    @property
+    def graph_rows(self) -> int | None:
+        """The size of the CUDA graph that can run it, or None unless it is all plain decoding.
+
+        The sizes are 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96...: few graphs, and at most a third of a large one wasted.
+        """
+        if not all(len(seq.token_ids) == seq.outputs == 1 and not seq.images for seq in self.seqs):
+            return None
+        power = 1 << (len(self.seqs) - 1).bit_length()
+        return 3 * power // 4 if 8 < len(self.seqs) <= 3 * power // 4 else power
+
+    def padded(self, rows: int, spare_page: int) -> "Batch":
+        """With one-token sequences added, which write only to a page that no request holds."""
+        return Batch([*self.seqs, *[SeqSlice([0], 0, [spare_page])] * (rows - len(self.seqs))], self.prev_token_ids)
+
+    def slots(self, page_size: int) -> list[tuple[int, int]]:
+        """For each token, the page and the row within it where its key and value go."""
+        return [(seq.pages[at // page_size], at % page_size) for seq in self.seqs for at in range(seq.start, seq.end)]
+
+    def image_inputs(self, plan: Plan, device: torch.device) -> dict[str, Tensor]:
+        """Empty for a plan that takes no images."""
+        if (spec := plan.inputs.get(plans.IMAGE_FEATURES)) is None:
+            return {}
+        starts = [0, *itertools.accumulate(len(seq.token_ids) for seq in self.seqs)]
+        features = torch.zeros(starts[-1], int(spec.shape[1]), dtype=plans.DTYPES[spec.dtype], device=device)
+        mask = torch.zeros(starts[-1], dtype=torch.int32, device=device)
+        for seq, first in zip(self.seqs, starts, strict=False):
+            for offset, rows in seq.images:
+                span = slice(first + offset, first + offset + len(rows))
+                features[span] = rows
+                mask[span].fill_(1)
+        return {plans.IMAGE_FEATURES: features, plans.IMAGE_MASK: mask}
+
+    def to_message(self) -> tuple[list[Any], dict[str, Tensor]]:
+        """JSON and host tensors for the other ranks. `prev_token_ids` travel apart, from device to device."""
+        rows = [
+            [list(seq.token_ids), seq.start, list(seq.pages), seq.outputs, [offset for offset, _ in seq.images]]
+            for seq in self.seqs
+        ]
+        # Copies, since safetensors refuses views of one tensor.
+        images = {
+            f"{index}.{offset}": features.to("cpu", copy=True).contiguous()
+            for index, seq in enumerate(self.seqs)
+            for offset, features in seq.images
+        }
+        return rows, images
+
+    @classmethod
+    def from_message(cls, rows: Sequence[Any], images: Mapping[str, Tensor], prev_token_ids: Tensor | None) -> "Batch":
+        seqs = [
+            SeqSlice(token_ids, start, pages, outputs, [(offset, images[f"{index}.{offset}"]) for offset in offsets])
+            for index, (token_ids, start, pages, outputs, offsets) in enumerate(rows)
+        ]
+        return cls(seqs, prev_token_ids)
+
+
+class PackedBatch:
+    """All of a batch's arrays in one host buffer, so that one copy takes them to the device.
+
+    Batches of the same shape have the same layout, which a captured graph relies on.
     """
 
-    def __init__(self, seqs: Sequence[SeqSlice], table_width: int, pinned: bool) -> None:
+    def __init__(self, batch: Batch, table_width: int, pinned: bool) -> None:
+        seqs = batch.seqs
         starts = [0, *itertools.accumulate(len(seq.token_ids) for seq in seqs)]
         lists = {
             plans.TOKEN_IDS: [token for seq in seqs for token in seq.token_ids],
-            plans.POSITIONS: [at for seq in seqs for at in range(seq.start, seq.start + len(seq.token_ids))],
+            plans.POSITIONS: [at for seq in seqs for at in range(seq.start, seq.end)],
             plans.QUERY_STARTS: starts,
             plans.LOGIT_ROWS: [
                 row for seq, end in zip(seqs, starts[1:], strict=True) for row in range(end - seq.outputs, end)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmkiln.artifacts.plans import FEATURES
 from lmkiln.runtime.multimodal.encoder import Encoder
 from lmkiln.runtime.multimodal.inputs import PlacedImage, Tile
 
@@ -56,7 +57,7 @@ class FeatureCache:
         self.encoder = encoder
         self.tiles_encoded = 0
         self._stopwatches: deque[Stopwatch] = deque()
-        tile = encoder.blank_features(1)
+        tile = encoder.session.blank_outputs(encoder.config.tokens_per_tile)[FEATURES]
         capacity = capacity or min(max(_CACHE_BYTES // tile.nbytes, 1), _MOST_TILES)
         self._pool = tile.new_empty(capacity, *tile.shape)  # taken now, so that the KV cache leaves room for it
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # least recently used first

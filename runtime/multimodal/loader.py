@@ -1,20 +1,20 @@
 """Loads what a vision-language model has beside its decoder."""
 
-import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lmkiln.artifacts.images import VISION_FILE, VisionConfig
 from lmkiln.artifacts.manifest import PlanEntry
+from lmkiln.artifacts.plan_files import PlanFiles
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.runtime.executors.base import Executor
+from lmkiln.runtime.multimodal.encoder import Encoder
 from lmkiln.runtime.multimodal.feature_cache import FeatureCache
 from lmkiln.runtime.multimodal.images import ImageReader
 from lmkiln.runtime.multimodal.probes import replay_vision_probes
 from lmkiln.runtime.multimodal.prompts import ImagePrompter
+from lmkiln.runtime.registry import open_session
 from lmkiln.runtime.text.tokenizer import Tokenizer
-
-_ENCODERS = {"cuda": "CudaEncoder", "tensorrt": "TensorRTEncoder", "onnx": "OnnxEncoder", "ascend": "AscendEncoder"}
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class Vision:
 
     def check(self, executor: Executor, entry: PlanEntry) -> None:
         replay_vision_probes(self.features.encoder, executor, entry.probe_tolerance)
-        self.features.encoder.after_probes()
+        self.features.encoder.session.after_probes()
 
     def close(self) -> None:
-        self.features.encoder.close()
+        self.features.encoder.session.close()
 
 
 def load_vision(
@@ -36,5 +36,4 @@ def load_vision(
     config = artifact.record(VisionConfig, VISION_FILE)
     pictures = ImageReader(config.tiling, hosts, max_tiles)
     prompter = ImagePrompter(config, tokenizer.token_to_id, pictures) if tokenizer else None
-    module = importlib.import_module(f"lmkiln.runtime.multimodal.{entry.key.target}")
-    return Vision(prompter, FeatureCache(getattr(module, _ENCODERS[entry.key.target])(artifact, entry)))
+    return Vision(prompter, FeatureCache(Encoder(open_session(PlanFiles(artifact, entry, tower=True)))))

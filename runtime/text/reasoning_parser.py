@@ -1,6 +1,6 @@
 """Splits a model's thinking from its answer, alike however the text is cut into pieces."""
 
-from lmkiln.runtime.text.detokenizer import unfinished_from
+from lmkiln.runtime.text.partial_match import unfinished_from
 
 THINK, END_THINK = "<think>", "</think>"
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from lmkiln.compiler.ir.kv import KV_BITS
+from lmkiln.artifacts.attention import KV_BITS
 from tests.support import checkpoints, models
 from tests.support.devices import EMULATED_AMPERE, EMULATED_HOPPER, GPU, OLDER
 from tests.support.parity import check_parity

@@ -8,9 +8,11 @@ import torch
 from lmkiln.artifacts.plans import PlanKey
 from lmkiln.artifacts.probes import Deviation
 from lmkiln.artifacts.writer import ArtifactWriter
+from lmkiln.compiler.backends.base import LoweringJob
 from lmkiln.compiler.ir.graph import check, weight_of
 from lmkiln.pipeline import lowering
 from lmkiln.source import SourceModel
+from tests.support.graphs import quietly
 
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 AWQ = {"quant_method": "awq", "group_size": 128}
@@ -27,7 +29,7 @@ def cuda_plan(folder, scratch):
         weight_of(weight).load = lambda: pytest.fail("a plan reads no weights")
     lowering.check_plans(graph, [key])
     writer = ArtifactWriter(scratch)
-    return lowering.build_plan(graph, key, Deviation(1, 1), 2048, writer, scratch, lambda share: None), writer.files
+    return lowering.build_plan(graph, LoweringJob(key, 2048, scratch, quietly), Deviation(1, 1), writer), writer.files
 
 
 @pytest.mark.parametrize(

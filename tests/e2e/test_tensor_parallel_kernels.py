@@ -65,7 +65,7 @@ def test_a_group_of_one_runs_nccl_within_cuda_graphs(request, tmp_path, monkeypa
     architecture, device = card.enter(monkeypatch)
     if target == "tensorrt":
         walker.install(monkeypatch, request.getfixturevalue("rtx"))
-    monkeypatch.setattr(lowering, "_ranks_of", lowering.partition)
+    monkeypatch.setattr(lowering, "split", lowering.partition)
     monkeypatch.setattr(loader, "_open", DistributedExecutor)
     calls, route = set(), Communicator._route
 

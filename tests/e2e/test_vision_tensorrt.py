@@ -3,9 +3,9 @@
 import pytest
 
 import lmkiln
-from lmkiln.artifacts.plans import ENGINE_FILE, PLAN_FILE
+from lmkiln.artifacts.plan_files import PlanFiles
+from lmkiln.artifacts.plans import ENGINE_FILE
 from lmkiln.artifacts.reader import Artifact
-from lmkiln.artifacts.vision import TowerPlan, tower_path
 from tests.runtime.executors.test_tensorrt import library_for_this_card, use_a_library_that_runs_here
 from tests.support.devices import EMULATED_HOPPER, GPU
 from tests.support.tensorrt import walker
@@ -26,8 +26,8 @@ def test_tensorrt_builds_the_tower(tmp_path, arch, dtype, no_plugins, tower):
     options = {"arch": arch, "dtype": dtype, "no_plugins": no_plugins, "kv_bits": 16}
     artifact = Artifact(lmkiln.compile(source, tmp_path / "out", target="tensorrt", **options))
     [entry] = artifact.manifest.plans
-    weights = artifact.record(TowerPlan, tower_path(entry.key, PLAN_FILE)).weights
-    engine = artifact.read(tower_path(entry.key, ENGINE_FILE))
+    weights = PlanFiles(artifact, entry, tower=True).plan.weights
+    engine = artifact.read(entry.key.tower_path(ENGINE_FILE))
     assert bool(weights) != no_plugins
     assert all(name.encode() in engine for name in ["pixels", "features", *weights])
     assert b"image_features" in artifact.read(entry.key.path(ENGINE_FILE))

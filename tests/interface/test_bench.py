@@ -24,16 +24,15 @@ def test_a_step_reads_the_cache_and_every_weight_but_a_lookup_table(tmp_path, ti
     assert step_bytes(executor, 100) == weights + 100 * token
 
 
-def test_no_timed_prompt_comes_from_the_prefix_cache(onnx_artifact, monkeypatch):
-    model, lengths = load_model(onnx_artifact), []
+def test_every_timed_prompt_is_new_and_is_prefilled_whole(onnx_artifact, monkeypatch):
+    model, prompts = load_model(onnx_artifact), []
     forward = model.executor.forward
     monkeypatch.setattr(
-        model.executor,
-        "forward",
-        lambda chunks, *rest: lengths.append(len(chunks[0].token_ids)) or forward(chunks, *rest),
+        model.executor, "forward", lambda batch: prompts.append(batch.seqs[0].token_ids) or forward(batch)
     )
     timing.time_prefill(model, 100)
-    assert lengths == [100] * 6
+    assert [len(prompt) for prompt in prompts] == [100] * 6
+    assert len({tuple(prompt[:32]) for prompt in prompts}) == 6
 
 
 def test_the_calibration_benchmark_times_the_last_two_blocks(monkeypatch):

@@ -145,3 +145,20 @@ def test_a_mistyped_path_is_not_taken_for_a_data_set(tokenizer, tmp_path, monkey
     (tmp_path / "here").mkdir()
     with pytest.raises(lmkiln.UsageError, match="Cannot read the text"):
         tokens_of(tokenizer, path)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_calibration_text_as_people_save_it(checkpoint, tmp_path, encoding, newline):
+    tokenizer, text = SourceModel.open(str(checkpoint())).tokenizer, "窑 kiln\n" * 20
+    (tmp_path / "text").write_text(text, encoding, newline=newline)
+    ids = tokenizer.encode(text)
+    assert corpus.calibration_samples(tokenizer, tmp_path / "text", 2, 50) == [ids[:50], ids[50:100]]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"), [(b"", "too few"), (b"ten tokens", "too few"), (b"caf\xe9 " * 50, "UTF-8")]
+)
+def test_calibration_text_that_cannot_serve(checkpoint, tmp_path, content, expected):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(lmkiln.UsageError, match=expected):
+        lmkiln.compile(checkpoint(), tmp_path / "out", quant="awq", calib=tmp_path / "text")

@@ -33,7 +33,7 @@ def work(monkeypatch):
         monkeypatch.setattr(module, name, lambda *given: done.append(note(given)) or original(*given))
 
     noting(calibration, "_quantise_block", lambda given: "block")
-    noting(lowering, "build_plan", lambda given: str(given[1]))
+    noting(lowering, "build_plan", lambda given: str(given[1].key))
     return done
 
 
@@ -167,7 +167,7 @@ CHANGES = {
     "the template": lambda folder, patch: (folder / "model" / "chat_template.jinja").write_text("{{ messages }}"),
     "the text": lambda folder, patch: (folder / "text.txt").write_text("The kiln is cold. " * 9),
     "the output": lambda folder, patch: _flip_last_bit(next(folder.glob("out/weights/*"))),
-    "lmkiln": lambda folder, patch: patch.setattr(digests, "_own_code", dict),
+    "lmkiln": lambda folder, patch: patch.setattr(digests, "_code", lambda packages: []),
 }
 
 

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 
 import lmkiln
-from lmkiln.compiler.ir.ops import SwiGLU
-from lmkiln.runtime.executors.onnx import OnnxExecutor
+from lmkiln.compiler.ir.ops.basic import GLU
+from lmkiln.runtime.executors.standard import StandardExecutor
+from lmkiln.runtime.sessions.onnx import OnnxSession
 from lmkiln.verify import hf_reference
 from tests.conftest import QUICK_AWQ
 from tests.interface.test_cli import lmkiln_cli  # noqa: F401 - a fixture
@@ -118,14 +119,14 @@ def test_a_flipped_bit_in_a_file_that_no_load_reads_fails(verify, artifact):
 
 
 def test_a_plan_that_gives_wrong_logits_fails(verify, onnx_artifact, monkeypatch):
-    forward = OnnxExecutor.forward
-    monkeypatch.setattr(OnnxExecutor, "forward", lambda *given: forward(*given) * 1.5)
+    forward = StandardExecutor.forward
+    monkeypatch.setattr(StandardExecutor, "forward", lambda *given: forward(*given) * 1.5)
     status, checks, _ = verify(onnx_artifact, "--kv-bits", 16)
     assert (status, [*checks]) == (1, [("files", "passed"), ("probes", "failed")])
 
 
 def test_where_no_plan_runs_the_stored_graph_is_compared(verify, onnx_artifact, checkpoint, monkeypatch):
-    monkeypatch.setattr(OnnxExecutor, "unsupported_reason", staticmethod(lambda entry: "it is for another machine"))
+    monkeypatch.setattr(OnnxSession, "unsupported_reason", staticmethod(lambda entry: "it is for another machine"))
     status, checks, _ = verify(onnx_artifact, against=checkpoint())
     assert (status, len(checks["probes", "skipped"]), ("decode", "skipped") in checks) == (0, 3, True)
     assert checks["prefill", "passed"][0]["detail"].startswith("the stored graph: KL 0.0000")
@@ -164,7 +165,7 @@ def test_compile_checks_the_model_and_its_tokens(compile_checked, checkpoint, fa
 
 
 def test_compile_refuses_a_model_that_it_misreads(compile_checked, checkpoint, monkeypatch, tmp_path):
-    monkeypatch.setattr(SwiGLU, "reference", lambda self, x: (F.gelu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1],))
+    monkeypatch.setattr(GLU, "reference", lambda self, x: (F.gelu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1],))
     with pytest.raises(lmkiln.CheckError, match=r"first in layers\.0"):
         compile_checked(checkpoint())
     assert not (tmp_path / "out").exists()

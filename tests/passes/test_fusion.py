@@ -3,40 +3,22 @@ import pytest
 import torch
 
 import lmkiln
-from lmkiln.calibration_data import corpus
+from lmkiln.artifacts.formats import FORMATS
 from lmkiln.compiler.ir import graph as graphs
-from lmkiln.compiler.ir.evaluator import Evaluator
-from lmkiln.compiler.ir.fused import AddRMSNorm, RotaryPagedAttention, W4A16SwiGLU
+from lmkiln.compiler.ir import ops
 from lmkiln.compiler.ir.weights import Spill
 from lmkiln.passes.fusion import fuse
 from lmkiln.passes.quantise.awq import Awq
 from lmkiln.passes.quantise.rounding import round_to_nearest
-from lmkiln.source import SourceModel
 from tests.support import models
+from tests.support.graphs import CPU, graph_of, logits_of, node_named, quietly
 
-CPU = torch.device("cpu")
-FUSIONS = {AddRMSNorm, RotaryPagedAttention, W4A16SwiGLU}
-
-
-def quietly(share):
-    assert 0 <= share <= 1
-
-
-def graph_of(folder):
-    return SourceModel.open(str(folder)).graph(False, CPU)
-
-
-def logits_of(graph):
-    return next(Evaluator([models.some_tokens(40)], CPU).logits(graph))
-
-
-def node_named(graph, name):
-    return next(node for node in graph if node.name == name)
+FUSIONS = {ops.AddRMSNorm, ops.Attention, ops.GatedLinear}
 
 
 @pytest.mark.parametrize("family", models.FAMILIES)
 def test_fusion_keeps_the_meaning(checkpoint, tmp_path, family):
-    graph = round_to_nearest(graph_of(checkpoint(family)), Awq(32), Spill(tmp_path), CPU, quietly)
+    graph = round_to_nearest(graph_of(checkpoint(family)), Awq.in_groups(32), Spill(tmp_path), CPU, quietly)
     fused = fuse(graph, FUSIONS)
     graphs.check(fused, "fusion")
     layer = [
@@ -48,15 +30,48 @@ def test_fusion_keeps_the_meaning(checkpoint, tmp_path, family):
         "W4A16Linear",
         "AddRMSNorm",
     ]
-    assert [node.op_type for node in fused] == ["Gather", "RMSNorm", *layer, *layer, "Gather", "Linear"]
+    assert labels(fused) == ["Gather", "RMSNorm", *layer, *layer, "Gather", "Linear"]
     torch.testing.assert_close(logits_of(fused), logits_of(graph))
 
 
-def test_fusion_leaves_attention_alone_where_q_and_k_differ(checkpoint):
+def labels(graph):
+    return [graphs.op_of(node).label for node in graph]
+
+
+def test_a_backend_with_no_kernel_for_attention_gets_its_parts(checkpoint):
     graph = graph_of(checkpoint("qwen3"))
-    node_named(graph, "layers.0.k_norm").attributes.add(ir.AttrFloat32("epsilon", 0.5))
-    attentions = [node.op_type for node in fuse(graph, FUSIONS) if "Attention" in node.op_type]
-    assert attentions == ["PagedAttention", "RotaryPagedAttention"]
+    expanded = fuse(graph, ())
+    graphs.check(expanded, "fusion")
+    assert labels(expanded)[3:9] == ["Split", "RMSNorm", "Rotary", "RMSNorm", "Rotary", "PagedAttention"]
+    assert graphs.caches_of(expanded) == graphs.caches_of(graph)
+    torch.testing.assert_close(logits_of(expanded), logits_of(graph))
+
+
+def small_graph(format=FORMATS["int4_g32"], gain=64, exposed=False):
+    """A linear, a GLU, a residual sum and a norm. `exposed` gives the linear's output a second consumer."""
+    builder = graphs.GraphBuilder("small")
+    x = builder.input("x", ("tokens", 64), ir.DataType.FLOAT)
+    parts = [builder.weight(name, *part, None) for name, part in format.parts(128, 64).items()]
+    gate_up = builder.apply("gate_up", ops.Linear(format), x, *parts)
+    total = builder.apply("sum", ops.Add(), builder.apply("glu", ops.GLU(), gate_up), x)
+    normalised = builder.apply("norm", ops.RMSNorm(1e-6), total, builder.weight("gain", (gain,), torch.float32, None))
+    builder.graph.outputs.extend([normalised, gate_up] if exposed else [normalised])
+    return builder.graph
+
+
+@pytest.mark.parametrize(
+    ("changes", "kinds", "expected"),
+    [
+        ({}, FUSIONS, ["W4A16SwiGLU", "AddRMSNorm"]),
+        ({}, {ops.AddRMSNorm}, ["W4A16Linear", "SwiGLU", "AddRMSNorm"]),
+        ({"format": FORMATS["float"]}, FUSIONS, ["Linear", "SwiGLU", "AddRMSNorm"]),
+        ({"exposed": True}, FUSIONS, ["W4A16Linear", "SwiGLU", "AddRMSNorm"]),
+        ({"gain": 32}, FUSIONS, ["W4A16SwiGLU", "Add", "RMSNorm"]),
+    ],
+    ids=["both", "a backend without the kernel", "cuBLAS", "a second consumer", "a norm of each head"],
+)
+def test_what_does_not_match_a_pattern_is_left_alone(changes, kinds, expected):
+    assert labels(fuse(small_graph(**changes), kinds)) == expected
 
 
 def test_the_check_names_the_stage_and_the_node(checkpoint):
@@ -64,20 +79,3 @@ def test_the_check_names_the_stage_and_the_node(checkpoint):
     node_named(graph, "layers.1.o").replace_input_with(1, graph.initializers["layers.1.down.weight"])
     with pytest.raises(lmkiln.CheckError, match=r"after a bad pass: layers\.1\.o"):
         graphs.check(graph, "a bad pass")
-
-
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
-def test_calibration_text_as_people_save_it(checkpoint, tmp_path, encoding, newline):
-    tokenizer, text = SourceModel.open(str(checkpoint())).tokenizer, "窑 kiln\n" * 20
-    (tmp_path / "text").write_text(text, encoding, newline=newline)
-    ids = tokenizer.encode(text)
-    assert corpus.calibration_samples(tokenizer, tmp_path / "text", 2, 50) == [ids[:50], ids[50:100]]
-
-
-@pytest.mark.parametrize(
-    ("content", "expected"), [(b"", "too few"), (b"ten tokens", "too few"), (b"caf\xe9 " * 50, "UTF-8")]
-)
-def test_calibration_text_that_cannot_serve(checkpoint, tmp_path, content, expected):
-    (tmp_path / "text").write_bytes(content)
-    with pytest.raises(lmkiln.UsageError, match=expected):
-        lmkiln.compile(checkpoint(), tmp_path / "out", quant="awq", calib=tmp_path / "text")

@@ -3,21 +3,23 @@
 import pytest
 import torch
 
+from lmkiln.artifacts.formats.int4 import Int4, QuantParams
 from lmkiln.compiler.ir import graph as graphs
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.compiler.ir.weights import Spill
 from lmkiln.passes.quantise.awq import Awq
 from lmkiln.passes.quantise.calibration import calibrate, quantised
 from lmkiln.passes.quantise.distributed import CalibrationGroup
 from lmkiln.passes.quantise.gptq import GPTQ
 from lmkiln.passes.quantise.hessian import StatsCollector
-from lmkiln.passes.quantise.int4_clipping import QuantParams, clip_jointly, clip_separately
+from lmkiln.passes.quantise.int4_clipping import clip_jointly, clip_separately
 from lmkiln.passes.quantise.journal import Journal
 from lmkiln.passes.quantise.metrics import measure_quality
 from lmkiln.passes.quantise.rounding import outline, round_to_nearest
 from lmkiln.passes.quantise.scale_folding import find_fold
 from lmkiln.passes.quantise.smoothquant import SmoothQuant
-from tests.passes.test_fusion import CPU, graph_of, logits_of, quietly
 from tests.support import models
+from tests.support.graphs import CPU, graph_of, logits_of, quietly
 
 ALONE = CalibrationGroup(CPU)
 SAMPLES = [models.some_tokens(length, seed=length) for length in (200, 7, 150, 300, 310, 290)]
@@ -45,8 +47,8 @@ def add_loud_channels(weights):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_folding_scales_into_any_site_changes_nothing(checkpoint, tmp_path, family):
-    """These have grouped queries, a bias on V, and V's rows inside a fused weight. The head's site is the last."""
+def test_folding_scales_into_any_producer_changes_nothing(checkpoint, tmp_path, family):
+    """These have grouped queries, a bias on V, and V's rows inside a fused weight. The head's fold is the last."""
     graph, spill = graph_of(checkpoint(family)), Spill(tmp_path)
     expected = logits_of(graph)
     linears = list(filter(SmoothQuant(head=family != "qwen2").covers, graph))  # qwen2's head is its embedding
@@ -64,7 +66,7 @@ def test_folding_scales_into_any_site_changes_nothing(checkpoint, tmp_path, fami
     assert models.worst_row_error(logits_of(graph), expected) < 1e-5
 
 
-@pytest.mark.parametrize("make", [lambda **given: Awq(64, **given), SmoothQuant], ids=["awq", "smoothquant"])
+@pytest.mark.parametrize("make", [lambda **given: Awq.in_groups(64, **given), SmoothQuant], ids=["awq", "smoothquant"])
 def test_searching_beats_plain_rounding_and_compensating_beats_both(model, tmp_path_factory, make):
     models.edit_weights(model, add_loud_channels)
     graph, folder = graph_of(model), lambda: tmp_path_factory.mktemp("weights")
@@ -81,13 +83,13 @@ def test_searching_beats_plain_rounding_and_compensating_beats_both(model, tmp_p
 def test_smoothquant_covers_every_linear_and_leaves_the_norms_of_q_and_k(checkpoint, tmp_path):
     graph = graph_of(checkpoint("qwen3"))
     result, reports = calibrated(graph, SmoothQuant(), tmp_path)
-    assert [node.op_type for node in result if "Linear" in node.op_type] == ["W8A8Linear"] * 8 + ["Linear"]
+    assert [op.label for _, op in graphs.nodes_of(result, Linear)] == ["W8A8Linear"] * 8 + ["Linear"]
     assert [report.name for report in reports[:4]] == [f"layers.0.{name}" for name in ("qkv", "o", "gate_up", "down")]
     for name in ("layers.0.q_norm.weight", "layers.1.k_norm.weight"):
         assert result.initializers[name].const_value is graph.initializers[name].const_value
 
 
-@pytest.mark.parametrize("quantiser", [Awq(32, head=True), SmoothQuant()], ids=repr)
+@pytest.mark.parametrize("quantiser", [Awq.in_groups(32, head=True), SmoothQuant()], ids=repr)
 def test_the_outline_has_the_shapes_of_the_result(checkpoint, tmp_path, quantiser):
     graph = graph_of(checkpoint("qwen2"))
     blank, real = outline(graph, quantiser), round_to_nearest(graph, quantiser, Spill(tmp_path), CPU, quietly)
@@ -96,7 +98,7 @@ def test_the_outline_has_the_shapes_of_the_result(checkpoint, tmp_path, quantise
     }
 
 
-@pytest.mark.parametrize("quantiser", [Awq(64), Awq(64, compensate=False), SmoothQuant()], ids=repr)
+@pytest.mark.parametrize("quantiser", [Awq.in_groups(64), Awq.in_groups(64, compensate=False), SmoothQuant()], ids=repr)
 def test_ten_tokens_and_linears_that_never_wake_still_give_a_sound_model(model, tmp_path, quantiser):
     def silence(weights):
         weights["model.layers.0.post_attention_layernorm.weight"].zero_()
@@ -159,5 +161,5 @@ def test_clipping_lowers_the_error_and_never_raises_a_rows():
 @pytest.mark.parametrize("values", [[0.0, 0.0], [3.0, 4.0], [-4.0, -3.0], [-1e-9, 1e-9], [-1.0, 2.0]])
 def test_any_group_rounds_to_within_half_a_step(values):
     row = torch.linspace(*values, 32)[None]
-    weight = Awq(32).nearest(row)
-    assert (weight.dequantise() - row).abs().max() <= 0.51 * weight.scales.float().item()
+    codes, scales, zeros = Int4(32).quantise(row)
+    assert (Int4(32).dequantise(codes, scales, zeros) - row).abs().max() <= 0.51 * scales.float().item()

@@ -11,12 +11,11 @@ import lmkiln
 from lmkiln.artifacts.plans import PlanKey
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.compiler.backends.base import LoweringJob
-from lmkiln.compiler.backends.onnx.backend import BACKEND
 from lmkiln.compiler.ir import graph as graphs
-from lmkiln.compiler.ir.evaluator import Evaluator
-from lmkiln.compiler.ir.parallel import Collective
-from lmkiln.passes.tensor_parallel.partition import partition
-from lmkiln.passes.tensor_parallel.shares import share_heads
+from lmkiln.compiler.ir.evaluator import evaluate_logits
+from lmkiln.compiler.ir.ops.collective import Collective
+from lmkiln.compiler.ir.sharding import share_heads
+from lmkiln.passes.tensor_parallel import partition
 from lmkiln.pipeline import lowering
 from lmkiln.reports import summary
 from lmkiln.source import SourceModel
@@ -74,7 +73,7 @@ def run_in_step(ranks, tokens):
 
 
 def error_of(graph, ranks, tokens):
-    [expected] = Evaluator([tokens], CPU).logits(graph)
+    [expected] = evaluate_logits(graph, [tokens], CPU)
     return max(models.worst_row_error(logits, expected) for logits in run_in_step(ranks, tokens))
 
 
@@ -168,7 +167,7 @@ def test_large_models_divide_evenly_from_their_shapes_alone(tmp_path, model, deg
     lowering.check_plans(graph, [key, PlanKey("cuda", "sm_90", degree, "float16", 16)])
     ranks = [rank.graph for rank in partition(graph, degree)]
     for rank in ranks:
-        ops = BACKEND.lower(rank, LoweringJob(key, 4096, tmp_path, lambda share: None)).ops
+        ops = lowering.lower(rank, LoweringJob(key, 4096, tmp_path, lambda share: None)).ops
         assert (ops["AllReduce"], ops["AllGather"]) == (3, 1)
     for in_layers in (True, False):  # so it holds at any depth
         sizes = [
@@ -196,6 +195,6 @@ def test_inspect_gives_the_memory_that_a_rank_takes(kept_ranks, divided_artifact
     one, _, three = (plan["ranks"] for plan in summary.as_json(artifact)["plans"])
     assert [rank["kv_bytes_per_token"] for rank in (*one, *three)] == [2 * 2 * heads * 32 * 4 for heads in (2, 1, 1, 1)]
     with lmkiln.load(divided_artifact, tp=3) as engine:
-        assert three[0]["weight_bytes"] == sum(engine._model.executor.weight_bytes.values())
+        assert three[0]["weight_bytes"] == sum(engine._model.executor.session.weight_bytes.values())
     assert three[0]["weight_bytes"] < 0.42 * one[0]["weight_bytes"]
     assert "rank 2: 0.4 MB of weights, and 0.5 MB of KV cache per 1,000 tokens" in summary.as_text(artifact, True)

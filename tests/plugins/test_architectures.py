@@ -5,26 +5,35 @@ import re
 import pytest
 import torch
 
+from lmkiln.artifacts.formats import FORMATS
+from lmkiln.artifacts.formats.int4 import Int4
+from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.plugins.cuda import architectures, nvrtc
 from lmkiln.plugins.cuda.architectures import ARCHITECTURES, Gpu
 from lmkiln.plugins.cuda.codegen import KernelSet
 from lmkiln.plugins.ops import elementwise
-from lmkiln.plugins.ops.attention import AttentionShape, attention
+from lmkiln.plugins.ops.attention import attention
 from lmkiln.plugins.ops.gemm import choose_config, gemm
 from lmkiln.plugins.ops.gemm_configs import GemmShape
+from tests.plugins.kernels.test_attention import spec_of
+
+
+def kernel_formats(architecture):
+    """Each weight format with each type of activations that it multiplies on that card."""
+    return [(format, kind) for format in FORMATS.values() for kind in format.activations if format.kernel(kind)]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
 def test_no_kernel_is_empty_and_none_on_the_decode_path_spills(architecture):
     kernels = KernelSet(architecture, "bfloat16" if architecture.has_bfloat16 else "float16")
     elementwise.rms_norm(kernels, 4096, 1e-5, add=True)
-    attention(kernels, AttentionShape(32, 8, (0.5,) * 64, 1e-6))
-    attention(kernels, AttentionShape(32, 8, (0.5,) * 64, 1e-6, window=4096, kv_bits=4))
+    attention(kernels, spec_of(32, 8, 128, normalised=True))
+    attention(kernels, spec_of(32, 8, 128, normalised=True, window=4096, kv_bits=4))
     # The limits at which a warp holds the most: the ends of the few-row kernels, and the largest patches.
     for shape, limits in [
-        (GemmShape(4096, 14336, 128), (1, 16, 64)),
-        (GemmShape(28672, 4096, 128, gated=True), (8, 16, None)),
-        (GemmShape(28672, 4096, None, gated=True), (16, None)),
+        (GemmShape(4096, 14336, Int4(128)), (1, 16, 64)),
+        (GemmShape(28672, 4096, Int4(128), gate="silu"), (8, 16, None)),
+        (GemmShape(28672, 4096, Int8(), "int8", gate="silu"), (16, None)),
     ]:
         gemm(kernels, shape, {limit: choose_config(architecture, shape, limit) for limit in limits})
     kernels.build()
@@ -38,8 +47,13 @@ def test_no_kernel_is_empty_and_none_on_the_decode_path_spills(architecture):
 @pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
 def test_any_shape_fits_the_shared_memory(architecture):
     kernels = KernelSet(architecture, "float16")
-    shapes = [GemmShape(n, k, group) for n in (16, 960, 4096, 59136) for k in (128, 29568) for group in (32, 128, None)]
-    heads = [AttentionShape(group, 1, (0.5,) * (size // 2), None) for group in (1, 16, 71) for size in (16, 128, 256)]
+    shapes = [
+        GemmShape(n, k, *pair)
+        for n in (16, 960, 4096, 59136)
+        for k in (128, 29568)
+        for pair in kernel_formats(architecture)
+    ]
+    heads = [spec_of(group, 1, size) for group in (1, 16, 71) for size in (16, 128, 256)]
     for routine in [*(gemm(kernels, shape) for shape in shapes), *(attention(kernels, shape) for shape in heads)]:
         launches = [launch for variant in routine.variants for launch in variant.launches]
         assert all(launch.shared_bytes <= architecture.shared_bytes and launch.threads <= 1024 for launch in launches)

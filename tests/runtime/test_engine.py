@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import lmkiln
-from lmkiln.runtime.executors import base
-from lmkiln.runtime.executors.onnx import OnnxExecutor
+from lmkiln.runtime.executors.standard import StandardExecutor
+from lmkiln.runtime.sessions.base import Session
 from tests.support import models
 from tests.support.devices import EMULATED_HOPPER, GPU
 
@@ -44,7 +44,7 @@ def test_greedy_output_is_the_same_with_prefix_caching_and_after_preemption(onnx
 
     executor = engine._model.executor
     room = executor.plan.page_bytes(executor.key) * (320 // executor.plan.page_size + 1)
-    monkeypatch.setattr(base.Executor, "free_bytes", lambda executor: room / 0.8 + 1)
+    monkeypatch.setattr(Session, "free_bytes", lambda session: room / 0.8 + 1)
     for caching in (False, True):
         with lmkiln.load(onnx_artifact, enable_prefix_caching=caching) as cramped:
             assert cramped.generate(prompts, **greedy) == expected
@@ -133,7 +133,7 @@ def test_bad_prompts(engine, prompts, expected):
 def test_nan_logits_are_an_error_and_the_engine_goes_on(engine, monkeypatch):
     expected = engine.generate(["a"], max_tokens=3)
     with monkeypatch.context() as patch:
-        patch.setattr(OnnxExecutor, "forward", lambda *arguments: torch.full((1, models.VOCABULARY), torch.nan))
+        patch.setattr(StandardExecutor, "forward", lambda *arguments: torch.full((1, models.VOCABULARY), torch.nan))
         with pytest.raises(lmkiln.CheckError, match="NaN"):
             engine.generate(["a"])
     assert engine.generate(["a"], max_tokens=3) == expected

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import lmkiln
 from lmkiln.artifacts.text import TextConfig
+from lmkiln.runtime.core.detokenizer import Detokenizer
 from lmkiln.runtime.sampling.params import SamplingParams
 from lmkiln.runtime.text.chat_template import ChatTemplate
-from lmkiln.runtime.text.detokenizer import Detokenizer
 from lmkiln.runtime.text.reasoning_parser import ReasoningSplitter
 from lmkiln.runtime.text.template_override import TemplateOverride
 from lmkiln.runtime.text.tokenizer import Tokenizer

@@ -41,14 +41,16 @@ def compile_for(card, source, output, monkeypatch):
 
 @on_cuda
 def test_a_kernel_that_writes_nothing(card, checkpoint, tmp_path, monkeypatch):
-    plant_in_kernel(monkeypatch, "gemm_mma.cu", "  start_next_kernel();", "  return;", "ROWS = 1;")
+    plant_in_kernel(monkeypatch, "gemm/gemm_mma.cuh", "  start_next_kernel();", "  return;", "ROWS = 1;")
     with pytest.raises(lmkiln.CheckError, match=r"failed its probes .* decode step of 1 rows"):
         lmkiln.load(compile_for(card, checkpoint(), tmp_path, monkeypatch))
 
 
 @on_cuda
 def test_a_decode_kernel_that_does_not_write_the_cache(card, checkpoint, tmp_path, monkeypatch):
-    plant_in_kernel(monkeypatch, "attention_decode.cu", "if (brings_new_token && head_block == 0)", "if (false)")
+    plant_in_kernel(
+        monkeypatch, "attention/attention_decode.cuh", "if (brings_new_token && head_block == 0)", "if (false)"
+    )
     with pytest.raises(lmkiln.CheckError, match=r"failed its probes .* in a decode step"):
         lmkiln.load(compile_for(card, checkpoint(), tmp_path, monkeypatch))
 
@@ -58,15 +60,15 @@ def test_one_heads_q_bias_given_to_its_whole_group_in_decode(card, checkpoint, t
     """Prefill is right, so the answer would start well and then decay."""
     artifact = compile_for(card, checkpoint(), tmp_path, monkeypatch)
     # Steps of up to four rows, which only decoding makes here, read the bias of each group's first head.
-    wrong_index = "(FEATURES == 256 && feature < 128 ? feature / 64 * 64 + feature % 32 : feature)"  # 2 x 2 heads of 32
+    wrong_index = "(N == 256 && feature < 128 ? feature / 64 * 64 + feature % 32 : feature)"  # 2 x 2 heads of 32
     faulty = (
-        nvrtc.kernel_files()["gemm.cuh"]
+        nvrtc.kernel_files()["gemm/gemm.cuh"]
         .replace("(bias)[feature / 2]", f"(bias)[{wrong_index} / 2]")
         .replace("#pragma once", "")
     )
     assert wrong_index in faulty
     lmkiln.load(artifact).close()
-    plant_in_kernel(monkeypatch, "gemm_mma.cu", '#include "gemm.cuh"', faulty, "ROWS = 4;")
+    plant_in_kernel(monkeypatch, "gemm/gemm_mma.cuh", '#include "gemm/gemm.cuh"', faulty, "ROWS = 4;")
     with pytest.raises(lmkiln.CheckError, match=r"failed its probes .* in a decode step"):
         lmkiln.load(compile_for(card, checkpoint(), tmp_path, monkeypatch))
 
@@ -74,7 +76,7 @@ def test_one_heads_q_bias_given_to_its_whole_group_in_decode(card, checkpoint, t
 def test_no_tolerance_is_wide_enough_for_a_step_of_zeros(onnx_artifact, monkeypatch):
     executor = load_model(onnx_artifact).executor
     probes, forward = decode_probes(executor.artifact.read(PROBES_FILE), 16), executor.forward
-    monkeypatch.setattr(executor, "forward", lambda chunks: forward(chunks) * (len(chunks) != 5))
+    monkeypatch.setattr(executor, "forward", lambda batch: forward(batch) * (len(batch.seqs) != 5))
     with pytest.raises(lmkiln.CheckError, match="decode step of 5 rows"):
         replay_probes(executor, probes, Deviation(worst=1.5, median=0.4))
 

@@ -29,23 +29,24 @@ class ToyExecutor:
     def confirm(self):
         pass
 
-    def forward(self, chunks, prev_token_ids):
-        assert len(chunks) <= self.max_sequences
-        assert sum(len(chunk.token_ids) for chunk in chunks) <= self.plan.max_tokens
-        self.batches.append([len(chunk.token_ids) for chunk in chunks])
+    def forward(self, batch):
+        seqs, prev_token_ids = batch.seqs, batch.prev_token_ids
+        assert len(seqs) <= self.max_sequences
+        assert sum(len(seq.token_ids) for seq in seqs) <= self.plan.max_tokens
+        self.batches.append([len(seq.token_ids) for seq in seqs])
         unseen, tokens = [] if prev_token_ids is None else prev_token_ids.tolist(), []
-        for index, chunk in enumerate(chunks):
-            places = places_of(chunk)
-            self.slots |= zip(places[chunk.start :], unseen[index : index + 1] or chunk.token_ids, strict=True)
-            written = set(places[chunk.start :])
-            assert not any(place in written for other in chunks if other is not chunk for place in places_of(other))
+        for index, seq in enumerate(seqs):
+            places = places_of(seq)
+            self.slots |= zip(places[seq.start :], unseen[index : index + 1] or seq.token_ids, strict=True)
+            written = set(places[seq.start :])
+            assert not any(place in written for other in seqs if other is not seq for place in places_of(other))
             history = [self.slots[place] for place in places]
-            tokens += [next_token(history[: len(history) - back]) for back in reversed(range(chunk.outputs))]
+            tokens += [next_token(history[: len(history) - back]) for back in reversed(range(seq.outputs))]
         return torch.eye(VOCABULARY)[tokens]
 
 
-def places_of(chunk):
-    return [(chunk.pages[at // PAGE], at % PAGE) for at in range(chunk.start + len(chunk.token_ids))]
+def places_of(seq):
+    return [(seq.pages[at // PAGE], at % PAGE) for at in range(seq.start + len(seq.token_ids))]
 
 
 def alone(prompt, max_tokens):

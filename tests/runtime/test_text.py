@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 import lmkiln
 from lmkiln.artifacts.text import TextConfig
+from lmkiln.runtime.core.detokenizer import Detokenizer
 from lmkiln.runtime.sampling.params import SamplingParams
 from lmkiln.runtime.text.chat_template import Markup
-from lmkiln.runtime.text.detokenizer import Detokenizer
 from lmkiln.runtime.text.tokenizer import Tokenizer
 from lmkiln.source import SourceModel
 from tests.support import models

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lmkiln
-from lmkiln.compiler.ir.evaluator import Evaluator
+from lmkiln.compiler.ir.evaluator import evaluate_logits
 from lmkiln.compiler.ir.graph import check, op_of
 from lmkiln.source import SourceModel
 from tests.support import models
@@ -19,13 +19,13 @@ def graph_of(folder):
 
 
 def ops_of(graph):
-    return {node.name: node.op_type for node in graph}
+    return {node.name: op_of(node).label for node in graph}
 
 
 def assert_matches_transformers(folder):
     graph, oracle = graph_of(folder), models.transformers_model(folder)
     sequences = [models.some_tokens(100), *(models.some_tokens(7, seed) for seed in range(1, 4))]
-    logits = Evaluator(sequences, CPU).logits(graph)
+    logits = evaluate_logits(graph, sequences, CPU)
     errors = [
         models.worst_row_error(x, models.transformers_logits(oracle, s)) for s, x in zip(sequences, logits, strict=True)
     ]

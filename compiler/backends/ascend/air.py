@@ -4,7 +4,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lmkiln.compiler.ir.ops import Shape
+from lmkiln.compiler.ir.ops.base import Shape
 
 # A tensor's descriptor numbers the types in its own way, unlike `TYPE_CODES`.
 _TYPES = dict(float32=1, float16=2, int8=3, uint8=4, int32=7, int64=8, bool=11, bfloat16=27, int4=28)  # noqa: C408

@@ -20,7 +20,7 @@ from lmkiln.compiler.backends.ascend.lowering import Lowering, shares_of
 from lmkiln.compiler.backends.ascend.weights import Weights
 from lmkiln.compiler.backends.base import LoweringJob
 from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of
-from lmkiln.compiler.ir.parallel import AllGather, AllReduce
+from lmkiln.compiler.ir.ops.collective import AllGather, AllReduce
 from lmkiln.plugins.ascend import atc
 
 

@@ -2,20 +2,20 @@
 
 import dataclasses
 
-from lmkiln.artifacts.plans import Cache
+from lmkiln.artifacts.attention import AttentionSpec
 from lmkiln.artifacts.programs import ascend
 from lmkiln.compiler.backends.ascend.air import Tensor
 from lmkiln.compiler.backends.ascend.operators import Mask, Operators, Paging
-from lmkiln.compiler.ir.ops import Rotary
+from lmkiln.compiler.ir.ops.attention import Rotary
 
 
 def rotary(op: Operators, kind: Rotary, x: Tensor, positions: Tensor) -> Tensor:
-    tokens, head_dim = x.shape[0], 2 * len(kind.frequencies)
+    tokens, head_dim = x.shape[0], kind.spec.head_dim
     places = op.reshape(op.cast(positions, "float32"), 1, tokens, 1, 1)
     angles = op.binary("Mul", places, op.constant(kind.frequencies * 2, "float32"))
     waves = [op.unary(wave, angles) for wave in ("Cos", "Sin")]
-    if kind.scale != 1:
-        waves = [op.binary("Mul", wave, op.constant(kind.scale, "float32")) for wave in waves]
+    if kind.spec.rotary_scale != 1:
+        waves = [op.binary("Mul", wave, op.constant(kind.scales * 2, "float32")) for wave in waves]
     heads = op.reshape(x, 1, tokens, x.shape[1] // head_dim, head_dim)
     return op.reshape(op.rotate(heads, *(op.cast(wave, x.dtype) for wave in waves)), *x.shape)
 
@@ -29,8 +29,8 @@ class Step:
     positions: Tensor
     table: Tensor
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, name: str, cache: Cache, window: int) -> Tensor:
-        op, shape = self.op, (ascend.PAGES, ascend.PAGE_SIZE, cache.kv_heads * cache.head_dim)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, name: str, spec: AttentionSpec) -> Tensor:
+        op, shape = self.op, (ascend.PAGES, ascend.PAGE_SIZE, spec.kv_heads * spec.head_dim)
         slots = op.input(ascend.SLOTS, "int32", (q.shape[0], 2))
         keys, values = (
             op.store(op.input(pool, q.dtype, shape, written=True), slots, rows)
@@ -38,7 +38,8 @@ class Step:
         )
         paging = Paging(self.table, op.input(ascend.LENGTHS, "int64", self.table.shape[:1]))
         queries = op.reshape(q, *self._batch, q.shape[1])
-        return op.reshape(op.attention(queries, keys, values, cache.head_dim, paging, self._mask(window)), *q.shape)
+        attended = op.attention(queries, keys, values, spec.head_dim, spec.scale, paging, self._mask(spec.window))
+        return op.reshape(attended, *q.shape)
 
     @property
     def _batch(self) -> tuple[int | str, int | str]:

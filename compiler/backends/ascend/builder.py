@@ -8,7 +8,7 @@ import numpy as np
 
 from lmkiln.artifacts.programs.ascend import TYPE_CODES, Port
 from lmkiln.compiler.backends.ascend.air import Attribute, Literal, Node, Tensor
-from lmkiln.compiler.ir.ops import Shape
+from lmkiln.compiler.ir.ops.base import Shape
 
 Kind = tuple[str, Shape]  # a dtype and a shape
 

@@ -2,10 +2,12 @@
 
 import onnx_ir as ir
 
+from lmkiln.artifacts.formats.int4 import Int4
+from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.artifacts.plans import PlanKey
 from lmkiln.compiler.ir.graph import inputs_of, op_of, shape_of
-from lmkiln.compiler.ir.ops import PagedAttention, W4A16Linear, W8A8Linear
-from lmkiln.compiler.ir.vision import TileAttention
+from lmkiln.compiler.ir.ops.attention import Attention, TileAttention
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.errors import UsageError
 
 _LONGEST_ROW = 65535
@@ -24,13 +26,12 @@ def check_limits(graph: ir.Graph, key: PlanKey) -> None:
 def _problem(node: ir.Node) -> str | None:
     shapes = [shape_of(value) for value in inputs_of(node)]
     match op_of(node):
-        case W4A16Linear() | W8A8Linear() if shapes[0][1] > _LONGEST_ROW:
+        case Linear(format=Int4() | Int8()) if shapes[0][1] > _LONGEST_ROW:
             return (
                 f"CANN's quantised matmuls take up to {_LONGEST_ROW} inputs, not {shapes[0][1]}. A higher --tp may help"
             )
-        case PagedAttention():
-            q, k, _, cache, *_ = shapes
-            return _attention_problem(q[1] // cache[4], k[1] // cache[4], cache[4])
+        case Attention(spec=spec):
+            return _attention_problem(spec.heads, spec.kv_heads, spec.head_dim)
         case TileAttention(heads=heads):
             return _attention_problem(heads, heads, shapes[0][1] // heads)
     return None

@@ -92,6 +92,16 @@ class Operators(Builder):
     def swiglu(self, x: Tensor) -> Tensor:
         return self.add("SwiGlu", {"x": x}, {"y": (x.dtype, (x.shape[0], x.shape[1] // 2))}, dim=-1)[0]
 
+    def geglu(self, x: Tensor) -> Tensor:
+        gate, up = self.split(x, [x.shape[1] // 2] * 2)
+        return self.binary("Mul", self.unary("GeluV2", gate, approximate="tanh"), up)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """In float32, which holds the factor exactly."""
+        if factor == 1:
+            return x
+        return self.cast(self.binary("Mul", self.cast(x, "float32"), self.constant(factor, "float32")), x.dtype)
+
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """x is [1, tokens, heads, head_dim]. ApplyRotaryPosEmb would turn q and k at once, but only heads of 128."""
         inputs = {"x": x, "cos": cos, "sin": sin, "rotate": None}
@@ -103,7 +113,14 @@ class Operators(Builder):
         return self.add("ScatterNdUpdate", inputs, {"var": (pool.dtype, pool.shape)}, use_locking=False)[0]
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, paging: Paging | None = None, mask: Mask | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        head_dim: int,
+        scale: float,
+        paging: Paging | None = None,
+        mask: Mask | None = None,
     ) -> Tensor:
         """q is [sequences, queries, width]. So are k and v, or with `paging` they are pools."""
         inputs: dict[str, Tensor | None] = {"query": q, "key0": k, "value0": v, **dict.fromkeys(_ATTENTION_PORTS)}
@@ -113,7 +130,7 @@ class Operators(Builder):
             inputs["atten_mask"] = mask.hidden
         attributes: dict[str, Attribute] = {
             "num_heads": q.shape[2] // head_dim,
-            "scale": head_dim**-0.5,
+            "scale": float(scale),
             "pre_tokens": _UNBOUNDED,
             "next_tokens": _UNBOUNDED,
             "input_layout": "BSH",

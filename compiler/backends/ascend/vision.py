@@ -6,42 +6,38 @@ import torch
 
 from lmkiln.compiler.backends.ascend.air import Tensor
 from lmkiln.compiler.backends.ascend.operators import Operators
-from lmkiln.compiler.ir import vision
-from lmkiln.compiler.ir.ops import Shape
+from lmkiln.compiler.ir import ops
+from lmkiln.compiler.ir.ops.base import Shape
 
 
-def lower_vision_op(op: Operators, kind: vision.VisionOp, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
-    """`shape` is the output's."""
+def lower_vision_op(op: Operators, kind: ops.Op, inputs: Sequence[Tensor], shape: Shape) -> Tensor | None:
+    """None for any other op. `shape` is the output's."""
     x, *others = inputs
     match kind:
-        case vision.Splice():
+        case ops.Splice():
             features, mask = others
             ports = {"condition": op.reshape(op.cast(mask, "bool"), shape[0], 1), "then": features, "else": x}
             return op.add("SelectV2", ports, {"result": (x.dtype, shape)})[0]
-        case vision.AddPositions():
+        case ops.AddPositions():
             [table] = others
             padded = op.pad(op.reshape(x, "tiles", table.shape[0] - 1, shape[1]), axis=1, before=1, after=0)
             return op.reshape(op.binary("Add", padded, table), *shape)
-        case vision.LayerNorm():
-            gain, bias = others
-            return op.layer_norm(x, gain, bias, kind.epsilon)
-        case vision.GELU():
-            return op.unary("GeluV2", x, approximate="none")  # CANN's `Gelu` is an approximation
-        case vision.ScaledAdd():
+        case ops.ScaledAdd():
             scale, residual = others
             return op.binary("Add", op.binary("Mul", x, scale), residual)
-        case vision.TileAttention():
+        case ops.TileAttention():
             q, k, v = (op.reshape(part, "tiles", kind.length, shape[1]) for part in inputs)
-            return op.reshape(op.attention(q, k, v, shape[1] // kind.heads), *shape)
-        case vision.PixelShuffle():
+            head_dim = shape[1] // kind.heads
+            return op.reshape(op.attention(q, k, v, head_dim, head_dim**-0.5), *shape)
+        case ops.PixelShuffle():
             length = kind.side**2 + 1
             [order] = kind.reference(torch.arange(length)[:, None])  # where each of a tile's rows comes from
             tiles = op.reshape(x, "tiles", length, x.shape[1])
             return op.reshape(op.gather(tiles, op.constant(order.flatten().tolist()), axis=1), *shape)
-    raise AssertionError(kind)
+    return None
 
 
-def patches(op: Operators, kind: vision.Patches, pixels: Tensor, dtype: str, shape: Shape) -> Tensor:
+def patches(op: Operators, kind: ops.Patches, pixels: Tensor, dtype: str, shape: Shape) -> Tensor:
     _, side, _, channels = pixels.shape
     mean, deviation = (op.constant([255 * x for x in part], "float32") for part in (kind.mean, kind.deviation))
     scaled = op.binary("RealDiv", op.binary("Sub", op.cast(pixels, "float32"), mean), deviation)

@@ -1,18 +1,14 @@
-"""The `cuda` target: our kernels, and cuBLAS for unquantised linears, as a list of calls."""
-
-from collections import Counter
+"""The `cuda` target: a list of calls to our kernels, to torch ops such as cuBLAS, and to the other ranks."""
 
 import onnx_ir as ir
 
 from lmkiln.artifacts import serde
-from lmkiln.artifacts.plans import PROGRAM_FILE
+from lmkiln.artifacts.plans import ALL_GATHER, PROGRAM_FILE
 from lmkiln.artifacts.programs.cuda import CUBLAS_LINEAR, Call, Program, Routine
-from lmkiln.compiler.backends.base import Backend, Lowered, LoweringJob
-from lmkiln.compiler.backends.cuda.lowering import KernelLowering, check_kernel_limits
-from lmkiln.compiler.ir.fused import AddRMSNorm, RotaryPagedAttention, W4A16SwiGLU, W8A8SwiGLU
+from lmkiln.compiler.backends.base import Backend, Lowered, LoweringJob, count_ops
+from lmkiln.compiler.backends.cuda.lowering import KernelLowering, check_kernel_limits, has_kernel
+from lmkiln.compiler.ir import ops
 from lmkiln.compiler.ir.graph import name_of, op_of
-from lmkiln.compiler.ir.ops import Linear
-from lmkiln.compiler.ir.parallel import AllGather, Collective
 from lmkiln.plugins.cuda import nvrtc
 
 
@@ -21,21 +17,32 @@ def lower(graph: ir.Graph, job: LoweringJob) -> Lowered:
     routines: dict[str, Routine] = {}  # each is named for the first node that needs it
     calls = []
     for node in graph:
-        if isinstance(op := op_of(node), Collective):
-            name, operands = node.op_type, lowering.operands(node)
-        elif isinstance(op, Linear):
-            name, operands = CUBLAS_LINEAR, lowering.operands(node)
-        else:
+        outputs = tuple(map(name_of, node.outputs))
+        if has_kernel(node):
             routine, operands = lowering.lower(node)
             name = next((name for name, known in routines.items() if known == routine), name_of(node))
             routines[name] = routine
-        widths = op.widths if isinstance(op, AllGather) else ()
-        calls.append(Call(name, tuple(operands), tuple(map(name_of, node.outputs)), widths))
-
+            calls.append(Call(name, tuple(operands), outputs))
+        else:
+            calls.append(_library_call(op_of(node), tuple(lowering.operands(node)), outputs))
     files = {PROGRAM_FILE: serde.encode(Program(routines, tuple(calls))), **lowering.kernels.build(job.progress)}
-    return Lowered(
-        lowering.plan(graph), files, dict(Counter(node.op_type for node in graph)), {"nvrtc": nvrtc.version()}
-    )
+    features = frozenset(f"call:{call.routine}" for call in calls if call.routine not in routines)
+    counts = count_ops(op_of(node).label for node in graph)
+    return Lowered(lowering.plan(graph), files, counts, {"nvrtc": nvrtc.version()}, features)
 
 
-BACKEND = Backend(frozenset({AddRMSNorm, W4A16SwiGLU, W8A8SwiGLU, RotaryPagedAttention}), check_kernel_limits, lower)
+def _library_call(op: ops.Op, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Call:
+    if isinstance(op, ops.Linear):
+        return Call(CUBLAS_LINEAR, inputs, outputs)
+    if isinstance(op, ops.AllGather):
+        return Call(ALL_GATHER, inputs, outputs, op.widths)
+    return Call(type(op).__name__, inputs, outputs, attributes=vars(op))
+
+
+BACKEND = Backend(
+    composites=frozenset({ops.AddRMSNorm, ops.GatedLinear, ops.Attention}),
+    check=check_kernel_limits,
+    lower=lower,
+    packs=lambda key, format: True,
+    tools=lambda key: [nvrtc.version()],
+)

@@ -4,10 +4,9 @@ The history is gathered from the pool, and the step's own keys and values are at
 brings the same number of tokens, so packed tokens reshape to [sequences, queries].
 """
 
-import math
-
 import onnx_ir as ir
 
+from lmkiln.artifacts.attention import AttentionSpec
 from lmkiln.compiler.backends.onnx.builder import OnnxBuilder
 from lmkiln.compiler.backends.onnx.kv_cache import FloatCache, Product
 
@@ -20,11 +19,10 @@ def gathered_attention(
     qkv: tuple[ir.Value, ir.Value, ir.Value],
     positions: ir.Value,
     page_table: ir.Value,
-    group: int,
-    window: int,
+    spec: AttentionSpec,
 ) -> ir.Value:
-    """In float32. `group` query heads read each KV head."""
-    op, kv_heads, head_dim = cache.op, cache.shape.kv_heads, cache.shape.head_dim
+    """In float32."""
+    op, kv_heads, head_dim, group = cache.op, spec.kv_heads, spec.head_dim, spec.group
     sequences = op.size(page_table, 0)
 
     def by_head(x: ir.Value, per_kv_head: int) -> ir.Value:
@@ -43,11 +41,11 @@ def gathered_attention(
     rows = cache.store(op("Concat", cache.mix(k, product), v, axis=1))
     new_keys, new_values = (by_head(op("Gather", rows, [half], axis=1), 1) for half in (0, 1))
 
-    queries = op("Mul", cache.mix(by_head(q, group), product), op.constant(1 / math.sqrt(head_dim), FLOAT))
+    queries = op("Mul", cache.mix(by_head(q, group), product), op.constant(spec.scale, FLOAT))
     scores = [product(queries, op("Transpose", keys, perm=[0, 1, 3, 2])) for keys in (history(0), new_keys)]
     slots = op("Mul", op.size(page_table, 1), op.constant([cache.page_size]))
     positions = op("Reshape", positions, op("Concat", sequences, [1, -1, 1], axis=0))
-    visible = _visibility(op, positions, slots, group, window)
+    visible = _visibility(op, positions, slots, group, spec.window)
     masked = op("Where", visible, op("Concat", *scores, axis=-1), op.constant(-1e30, FLOAT))
     weights = op("Softmax", masked, axis=-1)
 

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from lmkiln.artifacts.formats.int4 import Int4
+from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.artifacts.plans import ONNX_FILE, Binding
 from lmkiln.compiler.backends.base import Backend, Lowered, LoweringJob
 from lmkiln.compiler.backends.onnx.lowering import FLOAT, PAGE_SIZE, StandardLowering
 from lmkiln.compiler.ir.graph import DOMAIN, inputs_of, name_of, op_of, shape_of, to_bytes
-from lmkiln.compiler.ir.ops import W4A16Linear
-from lmkiln.compiler.ir.parallel import Collective
+from lmkiln.compiler.ir.ops.collective import Collective
+from lmkiln.compiler.ir.ops.linear import Linear
 
 _MICROSOFT = "com.microsoft"
 
@@ -43,8 +45,8 @@ class OnnxLowering(StandardLowering):
     def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
         if isinstance(op := op_of(node), Collective):
             self.op.graph.opset_imports[DOMAIN] = 1
-            return self.op.node(node.op_type, [self.value(inputs_of(node)[0])], 1, DOMAIN, **node.attributes)
-        if not isinstance(op, W4A16Linear):
+            return self.op.node(node.op_type, [self.value(inputs_of(node)[0])], 1, DOMAIN, **vars(op))
+        if not isinstance(op, Linear) or not isinstance(op.format, Int4):
             return None
         x, codes, scales, zeros, *bias = inputs_of(node)
         operands = [
@@ -53,7 +55,7 @@ class OnnxLowering(StandardLowering):
             self.value(scales),
             self.weight(name_of(zeros), Binding("nbits_zeros", (name_of(zeros),))),
         ]
-        sizes = {"K": shape_of(x)[1], "N": shape_of(codes)[0], "bits": 4, "block_size": op.group_size}
+        sizes = {"K": shape_of(x)[1], "N": shape_of(codes)[0], "bits": 4, "block_size": op.format.group_size}
         if self.key.int8_products:
             sizes["accuracy_level"] = 4
         return [self.with_bias(self.op.node("MatMulNBits", operands, 1, _MICROSOFT, **sizes)[0], bias)]
@@ -65,4 +67,9 @@ def lower(graph: ir.Graph, job: LoweringJob) -> Lowered:
     return Lowered(lowering.plan(), files, lowering.op_counts(), {})
 
 
-BACKEND = Backend(fusions=frozenset(), check=lambda graph, key: None, lower=lower)
+BACKEND = Backend(
+    check=lambda graph, key: None,
+    lower=lower,
+    packs=lambda key, format: isinstance(format, Int4 | Int8),
+    tools=lambda key: [],
+)

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-OPSET = 21
+ONNX_OPSET = 21
 
 
 class OnnxBuilder:
     """Asking twice for the same op on the same inputs gives one node, so layers share their masks and angles."""
 
     def __init__(self, name: str, opsets: dict[str, int]) -> None:
-        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET, **opsets}, name=name)
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": ONNX_OPSET, **opsets}, name=name)
         self._made: dict[object, ir.Value] = {}
 
     def __call__(

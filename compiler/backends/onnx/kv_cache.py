@@ -4,15 +4,16 @@ The pool is an input, and the step's new rows are an output that the runtime sto
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import onnx_ir as ir
 
-from lmkiln.artifacts.formats.kv import SMALLEST_STEP
+from lmkiln.artifacts.attention import SMALLEST_STEP
 from lmkiln.artifacts.plans import NEW_ROWS, Cache
 from lmkiln.compiler.backends.onnx.builder import OnnxBuilder
 from lmkiln.compiler.ir.kv import mixing_matrix
 
-FLOAT, FLOAT16, INT8 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8
+FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 Product = Callable[[ir.Value, ir.Value], ir.Value]
 
@@ -67,10 +68,10 @@ class Int8Cache(FloatCache):
         offset, step = op.split(op("Cast", grids, to=FLOAT), [1, 1])
         codes = op("Clip", op("Round", op("Div", op("Sub", rows, offset), step)), self._number(0), levels)
 
-        kv_heads, width = self.shape.kv_heads, self.shape.head_dim * self.bits // 8
-        stored = op("Cast", op("Sub", self._pack(codes), self._number(128)), to=INT8)
-        self._add_pool(self.name, Cache(kv_heads, width, "int8"), stored, INT8)
-        self._add_pool(self.name + _GRIDS, Cache(kv_heads, 2, "float16"), grids, FLOAT16)
+        width = self.shape.head_dim * self.bits // 8
+        stored = op("Cast", op("Sub", self._pack(codes), self._number(128)), to=ir.DataType.INT8)
+        self._add_pool(self.name, replace(self.shape, head_dim=width, dtype="int8"), stored, ir.DataType.INT8)
+        self._add_pool(self.name + _GRIDS, replace(self.shape, head_dim=2, dtype="float16"), grids, FLOAT16)
         return op("Add", offset, op("Mul", step, codes))
 
     def read(self, slabs: ir.Value) -> ir.Value:

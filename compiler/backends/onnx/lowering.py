@@ -1,31 +1,30 @@
 """The IR in standard ONNX ops. A target says how weights get in, and how quantised linears are spelt."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Sequence
 
 import onnx_ir as ir
-import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 
-from lmkiln.artifacts.formats import int8
+from lmkiln.artifacts.attention import AttentionSpec
+from lmkiln.artifacts.formats.activations import INT8, SMALLEST_SCALE
+from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.artifacts.plans import DTYPES, Binding, Cache, Plan, PlanKey
+from lmkiln.compiler.backends.base import count_ops, laid_out_blank, make_plan
 from lmkiln.compiler.backends.onnx.attention import gathered_attention
 from lmkiln.compiler.backends.onnx.builder import OnnxBuilder
 from lmkiln.compiler.backends.onnx.kv_cache import CACHES
 from lmkiln.compiler.backends.onnx.vision import lower_vision_op
 from lmkiln.compiler.ir import ops
-from lmkiln.compiler.ir.graph import caches_of, inputs_of, name_of, op_of, shape_of, weight_of
-from lmkiln.compiler.ir.parallel import GatherShard
-from lmkiln.compiler.ir.vision import VisionOp
+from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of
 from lmkiln.errors import CheckError
-from lmkiln.plugins.layouts import LAYOUTS
 
 FLOAT = ir.DataType.FLOAT
 
 PAGE_SIZE = 32
 _MAX_TOKENS = 512  # a step's scores are all in memory at once
 _MAX_SEQUENCES = 64
+_MAX_TILES = 4  # likewise a tile's
 _PROBE_ROWS = (1, 5)  # libraries have one path for a single row, and another for more
 
 
@@ -57,10 +56,21 @@ class StandardLowering(ABC):
         return self.op.graph
 
     def plan(self, max_pages: int | None = None) -> Plan:
-        return Plan(self.bindings, self.caches, self.page_size, _MAX_TOKENS, _MAX_SEQUENCES, _PROBE_ROWS, max_pages)
+        return make_plan(
+            self.source,
+            self.key,
+            weights=self.bindings,
+            caches=self.caches,
+            page_size=self.page_size,
+            max_tokens=_MAX_TOKENS,
+            max_sequences=_MAX_SEQUENCES,
+            max_pages=max_pages,
+            probe_rows=_PROBE_ROWS,
+            max_tiles=_MAX_TILES,
+        )
 
     def op_counts(self) -> dict[str, int]:
-        return dict(Counter(node.op_type for node in self.op.graph).most_common())
+        return count_ops(node.op_type for node in self.op.graph)
 
     def value(self, source: ir.Value) -> ir.Value:
         """What stands for a value of the IR. Inputs are declared on first use, so unused ones are left out."""
@@ -75,9 +85,8 @@ class StandardLowering(ABC):
 
     def weight(self, name: str, binding: Binding) -> ir.Value:
         if name not in self._values:
-            stored = (weight_of(self.source.initializers[source]) for source in binding.sources)
-            blanks = (torch.empty(weight.shape.numpy(), dtype=weight.torch_dtype, device="meta") for weight in stored)
-            laid_out = LAYOUTS[binding.layout](self.torch_dtype, *blanks)
+            stored = (self.source.initializers[source] for source in binding.sources)
+            laid_out = laid_out_blank(binding.layout, self.key.dtype, stored)
             self._values[name] = self.declare_weight(name, binding, from_torch_dtype(laid_out.dtype), laid_out.shape)
         return self._values[name]
 
@@ -91,43 +100,68 @@ class StandardLowering(ABC):
         return self.op.cast(x, FLOAT, self.dtype)
 
     def int8_product(self, levels: ir.Value, codes: ir.Value, scales: ir.Value) -> ir.Value:
-        """float32 whole numbers, from -127 to 127, times the IR's `Int8Weight`. The result is float32."""
+        """float32 whole numbers, from -127 to 127, times the IR's int8 weight. The result is float32."""
         raise CheckError(f"The plan {self.key} has no int8 product. This is a fault in lmkiln.")
 
     def attention_product(self, a: ir.Value, b: ir.Value) -> ir.Value:
         """In float32, because scores can overflow float16."""
         return self.op("MatMul", a, b)
 
+    def dequantised_linear(self, kind: ops.Linear, sources: Sequence[ir.Value]) -> ir.Value:
+        """A plain product, with the weight expanded to the plan's type at load. It leaves activations unrounded."""
+        parts, bias = kind.split_operands(sources[1:])
+        binding = Binding(kind.format.dequantised_layout if kind.quantised else "dense", tuple(map(name_of, parts)))
+        weight = self.weight(binding.sources[0], binding)
+        return self.op("Gemm", self.value(sources[0]), weight, *map(self.value, bias), transB=1)
+
     def _lower(self, node: ir.Node) -> Sequence[ir.Value]:
         op, sources = self.op, inputs_of(node)
         x, width = self.value(sources[0]), shape_of(node.outputs[0])[1]
         match kind := op_of(node):
-            case ops.Gather() | ops.Add():
-                return [op(node.op_type, x, self.value(sources[1]))]
-            case GatherShard():
+            case ops.Gather():
+                return [op("Gather", x, self.value(sources[1]))]
+            case ops.GatherShard():
                 return [self._gather_shard(*sources)]
-            case VisionOp():
-                return [lower_vision_op(self, kind, sources)]
+            case ops.Add():
+                return [op("Add", self._scaled(x, kind.scale), self.value(sources[1]))]
+            case ops.Scale():
+                return [self._scaled(x, kind.factor)]
             case ops.Split():
                 return op.split(x, kind.widths)
             case ops.Concat():
                 return [op("Concat", *map(self.value, sources), axis=1)]
             case ops.Permute():
                 return [op("Gather", x, self.value(sources[1]), axis=1)]
-            case ops.W8A8Linear():
+            case ops.Linear(format=Int8()):
                 return [self.with_bias(self.narrow(self._w8a8(self.widen(x), *sources[1:3])), sources[3:])]
-            case ops.Linear():
-                return [op("Gemm", *map(self.value, sources), transB=1)]
-            case ops.SwiGLU():
+            case ops.Linear(activations="float"):
+                return [self.dequantised_linear(kind, sources)]
+            case ops.GLU():
                 gate, up = op.split(self.widen(x), [width, width])
-                return [self.narrow(op("Mul", op("Mul", gate, op("Sigmoid", gate)), up))]
+                return [self.narrow(self._glu(gate, up, kind.function))]
+            case ops.GELU():
+                return [op("Gelu", x)]
             case ops.RMSNorm():
                 return [self.narrow(self._rms_norm(self.widen(x), sources[1], width, kind.epsilon))]
+            case ops.LayerNorm():
+                return [op("LayerNormalization", *map(self.value, sources), epsilon=kind.epsilon)]
             case ops.Rotary():
                 return [self.narrow(self._rotary(self.widen(x), self.value(sources[1]), kind))]
             case ops.PagedAttention():
-                return [self._attention(kind, sources)]
-        raise CheckError(f"No standard ops implement {node.name} ({node.op_type}). This is a fault in lmkiln.")
+                return [self._attention(kind.spec, sources)]
+        lowered = lower_vision_op(op, kind, [*map(self.value, sources)], [*map(shape_of, sources)], self.dtype)
+        if lowered is None:
+            raise CheckError(f"No standard ops implement {node.name} ({kind.label}). This is a fault in lmkiln.")
+        return [lowered]
+
+    def _scaled(self, x: ir.Value, factor: float) -> ir.Value:
+        """In float32, which holds the factor exactly."""
+        return x if factor == 1 else self.narrow(self.op("Mul", self.widen(x), self.op.constant(factor, FLOAT)))
+
+    def _glu(self, gate: ir.Value, up: ir.Value, function: str) -> ir.Value:
+        op = self.op
+        activated = op("Mul", gate, op("Sigmoid", gate)) if function == "silu" else op("Gelu", gate, approximate="tanh")
+        return op("Mul", activated, up)
 
     def _gather_shard(self, table: ir.Value, rows: ir.Value, first: ir.Value) -> ir.Value:
         op, local = self.op, self.op("Sub", self.value(rows), self.value(first))
@@ -139,8 +173,8 @@ class StandardLowering(ABC):
 
     def _w8a8(self, x: ir.Value, codes: ir.Value, scales: ir.Value) -> ir.Value:
         op = self.op
-        step = op("Div", op("ReduceMax", op("Abs", x), [-1]), op.constant(int8.MAX_CODE, FLOAT))
-        step = op("Max", step, op.constant(int8.SMALLEST_SCALE, FLOAT))
+        step = op("Div", op("ReduceMax", op("Abs", x), [-1]), op.constant(INT8.largest, FLOAT))
+        step = op("Max", step, op.constant(SMALLEST_SCALE, FLOAT))
         return op("Mul", self.int8_product(op("Round", op("Div", x, step)), codes, scales), step)
 
     def _rms_norm(self, x: ir.Value, gain: ir.Value, width: int, epsilon: float) -> ir.Value:
@@ -152,23 +186,24 @@ class StandardLowering(ABC):
         return op("Mul", normalised, self.widen(self.value(gain)))
 
     def _rotary(self, x: ir.Value, positions: ir.Value, kind: ops.Rotary) -> ir.Value:
-        op, frequencies, half = self.op, kind.frequencies, len(kind.frequencies)
+        op, frequencies, half = self.op, kind.frequencies, kind.spec.head_dim // 2
         # Negating the first half's angles gives its sines the minus sign that a rotation needs.
         signed = op.constant([[-frequency for frequency in frequencies], frequencies], FLOAT)
         angles = op("Mul", op("Reshape", op("Cast", positions, to=FLOAT), [-1, 1, 1, 1]), signed)
         halves = op("Reshape", x, [0, -1, 2, half])
         swapped = op("Gather", halves, [1, 0], axis=2)
         cos, sin = op("Cos", angles), op("Sin", angles)
-        if kind.scale != 1:
-            cos, sin = (op("Mul", part, op.constant(kind.scale, FLOAT)) for part in (cos, sin))
+        if kind.spec.rotary_scale != 1:
+            cos, sin = (op("Mul", part, op.constant(kind.scales, FLOAT)) for part in (cos, sin))
         return op("Reshape", op("Add", op("Mul", halves, cos), op("Mul", swapped, sin)), [0, -1])
 
-    def _attention(self, kind: ops.PagedAttention, sources: Sequence[ir.Value]) -> ir.Value:
+    def _attention(self, spec: AttentionSpec, sources: Sequence[ir.Value]) -> ir.Value:
         q, k, v, pool, positions, _, page_table = sources
-        shape = caches_of(self.source)[name_of(pool)]
-        cache = CACHES[kind.bits](self.op, name_of(pool), shape, self.page_size, self.dtype)
+        [shape] = ops.PagedAttention(spec).state.values()
+        cache = CACHES[spec.kv_bits](self.op, name_of(pool), shape, self.page_size, self.dtype)
         qkv = (self.widen(self.value(q)), self.widen(self.value(k)), self.widen(self.value(v)))
-        places, group = (self.value(positions), self.value(page_table)), shape_of(q)[1] // shape_of(k)[1]
-        attended = gathered_attention(cache, self.attention_product, qkv, *places, group, kind.window)
+        attended = gathered_attention(
+            cache, self.attention_product, qkv, self.value(positions), self.value(page_table), spec
+        )
         self.caches |= cache.pools
         return self.narrow(attended)

@@ -1,34 +1,33 @@
 """The `tensorrt` target: an engine whose quantised linears and attention are our plugins, or one without them."""
 
 import hashlib
-import logging
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from lmkiln.artifacts import serde
-from lmkiln.artifacts.plans import ENGINE_FILE, KERNELS_FILE, PlanKey, pages_for
+from lmkiln.artifacts.formats.int4 import Int4
+from lmkiln.artifacts.formats.int8 import Int8
+from lmkiln.artifacts.plans import ENGINE_FILE, KERNELS_FILE, Plan, PlanKey, pages_for
 from lmkiln.compiler.backends.base import Backend, Lowered, LoweringJob
 from lmkiln.compiler.backends.cuda.lowering import (
-    MAX_SEQUENCES,
-    MAX_TOKENS,
+    MAX_TILES,
     check_kernel_limits,
 )
 from lmkiln.compiler.backends.onnx.lowering import StandardLowering
 from lmkiln.compiler.backends.tensorrt.lowering import PluginFreeLowering, PluginLowering, TuringLowering
-from lmkiln.compiler.ir.fused import RotaryPagedAttention, W4A16SwiGLU, W8A8SwiGLU
-from lmkiln.compiler.ir.graph import IR_VERSION, name_of, op_of, shape_of
-from lmkiln.compiler.ir.ops import W4A16Linear, W8A8Linear
+from lmkiln.compiler.ir.graph import IR_VERSION, name_of, shape_of
+from lmkiln.compiler.ir.ops.attention import Attention
+from lmkiln.compiler.ir.ops.linear import GatedLinear
 from lmkiln.plugins.cuda import nvrtc
-from lmkiln.plugins.ops.attention import PAGE_SIZE
 from lmkiln.plugins.tensorrt import spec
 from lmkiln.plugins.tensorrt.builder import ONNX_NAME, BuildJob, build_engine
 from lmkiln.plugins.tensorrt.library import Library, library_for
 
-log = logging.getLogger(__name__)
-
 _MAX_ELEMENTS = 2**31 - 1  # in one tensor
+_USUAL_TILES = 7  # a photograph's grid of 3 x 2, and its thumbnail
 
 
 def _library(key: PlanKey) -> Library:
@@ -48,47 +47,43 @@ def _lower_with_plugins(graph: ir.Graph, job: LoweringJob) -> Lowered:
     kernels = spec.KernelIndex(hashlib.sha256(b"".join(cubins.values())).hexdigest(), tuple(lowering.routines))
     plugin_nodes = lowering.attach_specs(kernels.name)
     plan = lowering.kernels.plan(graph, _max_pages(lowering))
-    assert plan.max_pages is not None
-    width = pages_for(job.context, PAGE_SIZE)
-    ranges = {
-        "tokens": (1, 1, MAX_TOKENS),
-        "outputs": (1, 1, MAX_TOKENS),
-        "sequences": (1, 1, MAX_SEQUENCES),
-        "sequences_plus_one": (2, 2, MAX_SEQUENCES + 1),
-        "table_width": (1, width, width),
-        "pages": (1, min(width, plan.max_pages), plan.max_pages),
-    }
-    engine, built_with = build(network, ranges, job, 0.8, plugin_nodes, kernels.name)
+    engine, built_with = _build(network, _ranges(plan, job), job, 0.8 if cubins else 0, plugin_nodes, kernels.name)
     files = {ENGINE_FILE: engine, KERNELS_FILE: serde.encode(kernels), **cubins}
     return Lowered(plan, files, lowering.op_counts(), {**built_with, "nvrtc": nvrtc.version()})
 
 
 def _lower_without_plugins(graph: ir.Graph, job: LoweringJob) -> Lowered:
-    turing = job.key.arch == "sm_75"
-    if turing and any(isinstance(op_of(node), W4A16Linear | W8A8Linear) for node in graph):
-        log.warning("%s holds its weights in float16, as sm_75 needs. Plugins keep them quantised.", job.key)
-    lowering = (TuringLowering if turing else PluginFreeLowering)(graph, job.key)
+    lowering = (TuringLowering if job.key.arch == "sm_75" else PluginFreeLowering)(graph, job.key)
     network = lowering.run()
-    plan = lowering.plan(_max_pages(lowering))
-    assert plan.max_pages is not None
-    width = pages_for(job.context, plan.page_size)
-    slabs_per_page = 2 * max(cache.kv_heads for cache in plan.caches.values())
-    ranges = {
-        "tokens": (1, 1, plan.max_tokens),
-        "outputs": (1, 1, plan.max_tokens),
-        "sequences": (1, 1, plan.max_sequences),
-        "table_width": (1, min(width, 16), width),
-        "slabs": (1, min(width, plan.max_pages) * slabs_per_page, plan.max_pages * slabs_per_page),
-    }
-    engine, built_with = build(network, ranges, job, 0)
+    plan = replace(lowering.plan(_max_pages(lowering)), max_tiles=MAX_TILES)
+    engine, built_with = _build(network, _ranges(plan, job), job, 0)
     return Lowered(plan, {ENGINE_FILE: engine}, lowering.op_counts(), built_with)
 
 
-def _max_pages(lowering: StandardLowering) -> int:
-    return _MAX_ELEMENTS // max(2 * c.kv_heads * lowering.page_size * c.head_dim for c in lowering.caches.values())
+def _ranges(plan: Plan, job: LoweringJob) -> dict[str, tuple[int, int, int]]:
+    """The optimisation profile: the smallest, usual and largest value of each size that varies."""
+    if plan.max_pages is None:
+        return {"tiles": (1, _USUAL_TILES, plan.max_tiles)}
+    width = pages_for(job.context, plan.page_size)
+    pages, slabs_per_page = min(width, plan.max_pages), 2 * max(cache.kv_heads for cache in plan.caches.values())
+    return {
+        "tokens": (1, 1, plan.max_tokens),
+        "outputs": (1, 1, plan.max_tokens),
+        "sequences": (1, 1, plan.max_sequences),
+        "sequences_plus_one": (2, 2, plan.max_sequences + 1),
+        "table_width": (1, width if job.key.plugins else min(width, 16), width),
+        "pages": (1, pages, plan.max_pages),
+        "slabs": (1, pages * slabs_per_page, plan.max_pages * slabs_per_page),
+    }
 
 
-def build(
+def _max_pages(lowering: StandardLowering) -> int | None:
+    """None for a graph with no cache."""
+    sizes = [2 * cache.kv_heads * lowering.page_size * cache.head_dim for cache in lowering.caches.values()]
+    return _MAX_ELEMENTS // max(sizes) if sizes else None
+
+
+def _build(
     network: ir.Graph,
     ranges: dict[str, tuple[int, int, int]],
     job: LoweringJob,
@@ -96,7 +91,7 @@ def build(
     plugin_nodes: tuple[str, ...] = (),
     kernels: str = "",
 ) -> tuple[bytes, dict[str, str]]:
-    """`ranges` gives each named size's smallest, usual and largest value; `done` is the job's progress so far."""
+    """`done` is the job's progress so far."""
     library = _library(job.key)
     shapes = {
         name_of(value): tuple(zip(*(ranges.get(size, (size,) * 3) for size in shape_of(value)), strict=True))
@@ -114,5 +109,17 @@ def _check_without_plugins(graph: ir.Graph, key: PlanKey) -> None:
     _library(key)
 
 
-BACKEND = Backend(frozenset({W4A16SwiGLU, W8A8SwiGLU, RotaryPagedAttention}), _check_with_plugins, _lower_with_plugins)
-PLUGIN_FREE_BACKEND = Backend(frozenset(), _check_without_plugins, _lower_without_plugins, embeds_weights=True)
+BACKEND = Backend(
+    composites=frozenset({GatedLinear, Attention}),
+    check=_check_with_plugins,
+    lower=_lower_with_plugins,
+    packs=lambda key, format: True,
+    tools=lambda key: [nvrtc.version(), str(_library(key))],
+)
+PLUGIN_FREE_BACKEND = Backend(
+    check=_check_without_plugins,
+    lower=_lower_without_plugins,
+    packs=lambda key, format: key.arch != "sm_75" and isinstance(format, Int4 | Int8),
+    tools=lambda key: [str(_library(key))],
+    embeds_weights=True,
+)

@@ -7,18 +7,23 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.tensor_adapters import TorchTensor
 
+from lmkiln.artifacts.formats import LAYOUTS
+from lmkiln.artifacts.formats.int4 import Int4
+from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.artifacts.plans import IN_PLACE, Binding, PlanKey
 from lmkiln.artifacts.programs.cuda import ROWS, Routine
+from lmkiln.compiler.backends.base import count_ops
 from lmkiln.compiler.backends.cuda.lowering import (
     KernelLowering,
+    gemm_shape,
     kernel_caches,
 )
 from lmkiln.compiler.backends.onnx import lowering
 from lmkiln.compiler.backends.onnx.lowering import StandardLowering
 from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of, weight_of
-from lmkiln.compiler.ir.ops import W4A16Linear
-from lmkiln.compiler.ir.parallel import AllGather, Collective
-from lmkiln.plugins.layouts import LAYOUTS
+from lmkiln.compiler.ir.ops.attention import Attention
+from lmkiln.compiler.ir.ops.collective import AllGather, Collective
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.plugins.ops.attention import PAGE_SIZE
 from lmkiln.plugins.tensorrt import spec
 
@@ -39,6 +44,7 @@ class PluginLowering(StandardLowering):
         self.caches = kernel_caches(source)
         self.routines: list[Routine] = []
         self._plugins: dict[ir.Node, Callable[..., spec.PluginSpec]] = {}
+        self._labels: dict[ir.Node, str] = {}
 
     def declare_weight(self, name: str, binding: Binding, dtype: ir.DataType, shape: Sequence[int]) -> ir.Value:
         self.kernels.weights[name] = binding
@@ -54,8 +60,10 @@ class PluginLowering(StandardLowering):
         return super().value(source)
 
     def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
-        if node.op_type not in spec.PLUGIN_NAMES:
+        op = op_of(node)
+        if not (isinstance(op, Collective | Attention) or gemm_shape(node)):
             return None
+        kind = node.op_type if isinstance(op, Collective) else spec.KERNEL_PLUGIN
         routine, operands = self._routine(node)
         sources, weights = {name_of(value): value for value in inputs_of(node)}, self.kernels.weights
         inputs = [
@@ -63,19 +71,23 @@ class PluginLowering(StandardLowering):
         ]
         in_place = routine.inputs.index("cache") if "cache" in routine.inputs else None
         identity = {"plugin_namespace": spec.NAMESPACE, "plugin_version": spec.PLUGIN_VERSION}
-        out, *pool = self.op.node(node.op_type, inputs, 1 + (in_place is not None), spec.NAMESPACE, **identity)
+        out, *pool = self.op.node(kind, inputs, 1 + (in_place is not None), spec.NAMESPACE, **identity)
         if in_place is not None:
             self.op.output(pool[0], operands[in_place] + IN_PLACE, self.dtype, shape_of(inputs[in_place]))
         plugin = self.op.graph[-1]
-        plugin.name = node.name
+        plugin.name, self._labels[plugin] = node.name, op.label
         types = tuple(_TYPE_NAMES[value.dtype or self.dtype] for value in inputs)
-        widths = op.widths if isinstance(op := op_of(node), AllGather) else ()
+        widths = op.widths if isinstance(op, AllGather) else ()
         self._plugins[plugin] = functools.partial(
             spec.PluginSpec, routine=routine, input_types=types, in_place=in_place, widths=widths
         )
         if routine.variants and routine not in self.routines:
             self.routines.append(routine)
         return [out]
+
+    def op_counts(self) -> dict[str, int]:
+        """A plugin counts under the op that it runs."""
+        return count_ops(self._labels.get(node, node.op_type) for node in self.op.graph)
 
     def attach_specs(self, kernels: str) -> tuple[str, ...]:
         """Returns the plugin nodes' names. This comes last, since `kernels` names the cubins of them all."""
@@ -121,10 +133,10 @@ class PluginFreeLowering(StandardLowering):
 
     def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
         """TensorRT's INT4 has no zero points, and (code - zero) = (code - 8) + (8 - zero). The last is per group."""
-        if not isinstance(kind := op_of(node), W4A16Linear):
+        if not isinstance(kind := op_of(node), Linear) or not isinstance(kind.format, Int4):
             return None
         x, codes, scales, zeros, *bias = inputs_of(node)
-        op, x, size = self.op, self.value(x), kind.group_size
+        op, x, size = self.op, self.value(x), kind.format.group_size
         signed = self.weight(name_of(codes), Binding("signed_codes", (name_of(codes),)))
         steps = self.weight(name_of(scales), Binding("transposed", (name_of(scales),)))
         offsets = self.weight(name_of(zeros), Binding("signed_offsets", (name_of(scales), name_of(zeros))))
@@ -143,13 +155,11 @@ class TuringLowering(PluginFreeLowering):
         """A float16 product of INT8 layers gives infinities. Dividing the activations by 128 is exact, and keeps
         the sums small."""
         op, sources = self.op, (name_of(codes), name_of(scales))
-        weight = self.weight(name_of(codes), Binding("w8_dequantised", sources))
+        weight = self.weight(name_of(codes), Binding(Int8().dequantised_layout, sources))
         product = op("Gemm", self.narrow(op("Mul", levels, op.constant(1 / 128, lowering.FLOAT))), weight, transB=1)
         return op("Mul", self.widen(product), op.constant(128, lowering.FLOAT))
 
     def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
-        if not isinstance(op_of(node), W4A16Linear):
+        if not isinstance(kind := op_of(node), Linear) or not isinstance(kind.format, Int4):
             return None
-        x, codes, scales, zeros, *bias = inputs_of(node)
-        weight = self.weight(name_of(codes), Binding("dequantised", (name_of(codes), name_of(scales), name_of(zeros))))
-        return [self.op("Gemm", self.value(x), weight, *map(self.value, bias), transB=1)]
+        return [self.dequantised_linear(kind, inputs_of(node))]

@@ -7,7 +7,7 @@ from typing import Any
 from lmkiln.compiler.frontend.checkpoint.files import read_settings
 from lmkiln.compiler.frontend.checkpoint.hub import ModelFolder
 from lmkiln.compiler.frontend.checkpoint.quant_config import parse_quant_config
-from lmkiln.compiler.frontend.checkpoint.tensors import Tensors
+from lmkiln.compiler.frontend.checkpoint.tensors import StoredTensors
 from lmkiln.compiler.frontend.fields import Fields
 from lmkiln.errors import UsageError
 
@@ -37,6 +37,6 @@ def _is_early_awq(folder: ModelFolder) -> bool:
     """A wrong guess cannot pass, because no other layout or group size gives the same shapes."""
     if folder.revision is None:
         with contextlib.suppress(UsageError):  # faults in the weights are reported where weights are wanted
-            suffixes = {name.rpartition(".")[2] for name in Tensors(folder.path).names}
+            suffixes = {name.rpartition(".")[2] for name in StoredTensors(folder.path).names}
             return "qweight" in suffixes and "g_idx" not in suffixes
     return False

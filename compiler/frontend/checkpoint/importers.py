@@ -4,16 +4,17 @@ K counts inputs and N outputs. The 4-bit layouts put eight values in an int32, t
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from lmkiln.artifacts.formats.int4 import MAX_CODE, pack_nibbles, unpack_nibbles
+from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.compiler.frontend.checkpoint.linears import LazyLinear, int4_linear
-from lmkiln.compiler.frontend.checkpoint.tensors import Lazy, Tensors
-from lmkiln.compiler.ir.ops import W8A8Linear
+from lmkiln.compiler.frontend.checkpoint.tensors import Lazy, StoredTensors
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.errors import UsageError
 
 _WORDS = (torch.int32,)
@@ -34,7 +35,7 @@ class Int4Importer(ABC):
         return f"W4A16, {groups}{', act-order' if self.act_order else ''}"
 
     @abstractmethod
-    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> LazyLinear: ...
+    def read(self, tensors: StoredTensors, module: str, outputs: int, inputs: int) -> LazyLinear: ...
 
     def group_count(self, inputs: int) -> int:
         return -(-inputs // (self.group_size or inputs))
@@ -42,7 +43,7 @@ class Int4Importer(ABC):
     def consecutive_groups(self, inputs: int) -> Tensor:
         return torch.arange(inputs) // (self.group_size or inputs)
 
-    def _stored_groups(self, tensors: Tensors, name: str, inputs: int) -> Tensor:
+    def _stored_groups(self, tensors: StoredTensors, name: str, inputs: int) -> Tensor:
         if not self.act_order and name not in tensors.names:
             return self.consecutive_groups(inputs)
         groups = tensors.take(name, (inputs,), dtypes=(torch.int32, torch.int64)).load().long()
@@ -59,7 +60,7 @@ class AwqImporter(Int4Importer):
 
     marker = "qweight"
 
-    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> LazyLinear:
+    def read(self, tensors: StoredTensors, module: str, outputs: int, inputs: int) -> LazyLinear:
         def by_output(words: Tensor) -> Tensor:
             return _nibbles(words).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)[:outputs]
 
@@ -84,7 +85,7 @@ class GptqImporter(Int4Importer):
 
     marker = "qweight"
 
-    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> LazyLinear:
+    def read(self, tensors: StoredTensors, module: str, outputs: int, inputs: int) -> LazyLinear:
         grid = (outputs, self.group_count(inputs))
         packed = tensors.take(f"{module}.qweight", (_words(inputs), outputs), dtypes=_WORDS)
         codes = packed.then(lambda words: _bytes(words.T), (outputs, inputs // 2), torch.uint8)
@@ -99,7 +100,7 @@ class GptqImporter(Int4Importer):
             return _nibbles(words)
         return _nibbles(words + _ONES) if self.borrows else (_nibbles(words) + 1) & MAX_CODE
 
-    def _check_zeros(self, tensors: Tensors, module: str, words: Tensor) -> None:
+    def _check_zeros(self, tensors: StoredTensors, module: str, words: Tensor) -> None:
         other_middle, other_name = (_MIDDLE, "gptq_v2") if self.version == 1 else (_MIDDLE - 1, "gptq")
         if (_nibbles(words) == other_middle).all():
             raise UsageError(
@@ -120,7 +121,7 @@ class PackedInt4Importer(Int4Importer):
 
     marker = "weight_packed"
 
-    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> LazyLinear:
+    def read(self, tensors: StoredTensors, module: str, outputs: int, inputs: int) -> LazyLinear:
         grid = (outputs, self.group_count(inputs))
         packed = tensors.take(f"{module}.weight_packed", (outputs, _words(inputs)), dtypes=_WORDS)
         tensors.discard(f"{module}.weight_shape")
@@ -142,17 +143,19 @@ class Int8Importer:
 
     marker: str  # the scale's name
 
+    op: Linear = field(default=Linear(Int8(), "int8"))
+
     def __str__(self) -> str:
         return "W8A8"
 
-    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> LazyLinear:
+    def read(self, tensors: StoredTensors, module: str, outputs: int, inputs: int) -> LazyLinear:
         codes = tensors.take(f"{module}.weight", (outputs, inputs), dtypes=(torch.int8,))
         stored = tensors.take(f"{module}.{self.marker}", (outputs, 1), (outputs,), (1,), ())
         scales = stored.then(lambda x: x.float().flatten().expand(outputs).contiguous(), (outputs,), torch.float32)
         tensors.discard_if_zero(f"{module}.weight_zero_point")
         for static in ("input_scale", "input_zero_point"):
             tensors.discard(f"{module}.{static}")
-        return LazyLinear(W8A8Linear(), {"codes": codes, "scales": scales})
+        return LazyLinear(self.op, {"codes": codes, "scales": scales})
 
 
 Importer = Int4Importer | Int8Importer

@@ -6,17 +6,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts.formats.int4 import GROUP_SIZES, pack_nibbles, unpack_nibbles
+from lmkiln.artifacts.formats.int4 import GROUP_SIZES, Int4, pack_nibbles, unpack_nibbles
 from lmkiln.compiler.frontend.checkpoint.tensors import Lazy
-from lmkiln.compiler.ir.ops import Op, W4A16Linear
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.errors import UsageError
 
 
 @dataclass(frozen=True)
 class LazyLinear:
-    op: Op
+    op: Linear
     operands: Mapping[str, Lazy]  # the op's inputs after the first. Each has a row per output.
     order: Tensor | None = None  # column i of the weight multiplies input order[i]
+
+    @property
+    def outputs(self) -> int:
+        return next(iter(self.operands.values())).shape[0]
 
     def with_bias(self, bias: Lazy) -> "LazyLinear":
         return replace(self, operands={**self.operands, "bias": bias})
@@ -39,7 +43,7 @@ def stacked(parts: Sequence[LazyLinear]) -> Sequence[LazyLinear]:
 
 
 def int4_linear(module: str, codes: Lazy, scales: Lazy, zeros: Lazy, groups: Tensor) -> LazyLinear:
-    """From an `Int4Weight` whose input k lies in any group, `groups[k]`.
+    """From the parts of a 4-bit weight whose input k lies in any group, `groups[k]`.
 
     Inputs are sorted by group, and groups are cut to a size that the kernels take by repeating their scales and
     zeros. Neither step changes a weight.
@@ -55,9 +59,9 @@ def int4_linear(module: str, codes: Lazy, scales: Lazy, zeros: Lazy, groups: Ten
     )
     operands = {"codes": codes, "scales": scales, "zeros": zeros}
     if torch.equal(ascending, groups):
-        return LazyLinear(W4A16Linear(size), operands)
+        return LazyLinear(Linear(Int4(size)), operands)
     operands["codes"] = codes.then(lambda x: pack_nibbles(unpack_nibbles(x)[:, order]), codes.shape, codes.dtype)
-    return LazyLinear(W4A16Linear(size), operands, order)
+    return LazyLinear(Linear(Int4(size)), operands, order)
 
 
 def _in_runs(values: Tensor, length: int) -> bool:

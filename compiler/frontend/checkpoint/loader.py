@@ -9,11 +9,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from lmkiln.artifacts.formats.base import Part
 from lmkiln.compiler.frontend.checkpoint.importers import Importer, Int4Importer
 from lmkiln.compiler.frontend.checkpoint.linears import LazyLinear, int4_linear
 from lmkiln.compiler.frontend.checkpoint.quant_config import QuantConfig
-from lmkiln.compiler.frontend.checkpoint.tensors import Lazy, Tensors
-from lmkiln.compiler.ir.ops import Linear, W8A8Linear
+from lmkiln.compiler.frontend.checkpoint.tensors import Lazy, StoredTensors
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.errors import UsageError
 
 
@@ -35,9 +36,11 @@ class Checkpoint(Protocol):
 class StoredCheckpoint:
     """The tensors show which linears are quantised, because tools leave some in float without listing them."""
 
-    def __init__(self, folder: Path, quant_config: QuantConfig | None, rename: Callable[[str], str] = str) -> None:
-        """`rename` changes each stored name, for a checkpoint that holds the decoder under a prefix."""
-        self.tensors = Tensors(folder, rename)
+    def __init__(
+        self, folder: Path, quant_config: QuantConfig | None, rename: Callable[[str], str | None] = str
+    ) -> None:
+        """`rename` changes each stored name, for a checkpoint that holds the decoder under a prefix, or drops it."""
+        self.tensors = StoredTensors(folder, rename)
         self._quant_config = quant_config
         markers = tuple(f".{importer.marker}" for importer in quant_config.importers) if quant_config else ()
         if quant_config and not any(name.endswith(markers) for name in self.tensors.names):
@@ -91,9 +94,13 @@ class RandomCheckpoint:
             return _float_linear(self, module, outputs, inputs)
         if isinstance(importer, Int4Importer):
             return self._int4(module, outputs, inputs, importer)
-        codes = self._integers(f"{module}.codes", (outputs, inputs), torch.int8, -127, 128)
-        scales = self._scales(module, (outputs,), torch.float32, levels=255, inputs=inputs)
-        return LazyLinear(W8A8Linear(), {"codes": codes, "scales": scales})
+        weight, format = self.take(f"{module}.weight", (outputs, inputs)), importer.op.format
+
+        def part(index: int, blank: Part) -> Lazy:
+            return weight.then(lambda x: format.quantise(x.float())[index], *blank)
+
+        blanks = format.parts(outputs, inputs)
+        return LazyLinear(importer.op, {name: part(index, blanks[name]) for index, name in enumerate(blanks)})
 
     def is_quantised(self, module: str) -> bool:
         return self._quant_config is not None and self._quant_config.importer_of(module) is not None

@@ -54,13 +54,13 @@ class Lazy(NamedTuple):
         return cls(shape, dtype, lambda: torch.cat([part.load() for part in parts]))
 
 
-class Tensors:
-    def __init__(self, folder: Path, rename: Callable[[str], str] = str) -> None:
+class StoredTensors:
+    def __init__(self, folder: Path, rename: Callable[[str], str | None] = str) -> None:
         self._stored: dict[str, Lazy] = {}
         for path in weight_files(folder):
             require_content(path)
             read = _read_safetensors if path.suffix == ".safetensors" else _read_pickle
-            self._stored |= {rename(name): tensor for name, tensor in read(path).items()}
+            self._stored |= {kept: tensor for name, tensor in read(path).items() if (kept := rename(name))}
         self._unused = {name for name in self._stored if not name.endswith(_BUFFERS)}
         self._warnings: set[str] = set()
 

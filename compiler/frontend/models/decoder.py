@@ -1,4 +1,4 @@
-"""The decoder, for every family."""
+"""Builds the IR of any family's decoder, from its specs and its checkpoint."""
 
 import logging
 from collections.abc import Sequence
@@ -6,134 +6,154 @@ from dataclasses import replace
 
 import onnx_ir as ir
 import torch
+from torch import Tensor
 
 from lmkiln.artifacts import plans
+from lmkiln.artifacts.attention import AttentionSpec
+from lmkiln.artifacts.folds import FOLDS, OUTPUT_ORDER
 from lmkiln.compiler.frontend.checkpoint.linears import LazyLinear, stacked
 from lmkiln.compiler.frontend.checkpoint.loader import Checkpoint
 from lmkiln.compiler.frontend.checkpoint.tensors import Lazy
-from lmkiln.compiler.frontend.models.config import DecoderConfig
+from lmkiln.compiler.frontend.models.config import ModelConfig
 from lmkiln.compiler.frontend.models.families import FAMILIES
-from lmkiln.compiler.ir.graph import DOMAIN, add_weight, make_node
-from lmkiln.compiler.ir.ops import Add, Concat, Gather, Linear, Op, PagedAttention, Permute, RMSNorm, Split, SwiGLU
-from lmkiln.compiler.ir.weights import Weight
+from lmkiln.compiler.frontend.models.specs import DecoderSpec, LayerSpec, MLPSpec, Names
+from lmkiln.compiler.ir import ops
+from lmkiln.compiler.ir.graph import GraphBuilder
 
 log = logging.getLogger(__name__)
 
 
-def build_decoder(config: DecoderConfig, checkpoint: Checkpoint) -> ir.Graph:
-    graph = _Decoder(config, checkpoint).build()
+def build_decoder(config: ModelConfig, checkpoint: Checkpoint) -> ir.Graph:
+    graph = _DecoderBuilder(config.family, config.decoder, FAMILIES[config.family].names, checkpoint).build()
     checkpoint.require_all_taken()
     return graph
 
 
-class _Decoder:
-    def __init__(self, config: DecoderConfig, checkpoint: Checkpoint) -> None:
-        self.config = config
-        self.family = FAMILIES[config.family]
-        self.checkpoint = checkpoint
+class _DecoderBuilder(GraphBuilder):
+    def __init__(self, name: str, spec: DecoderSpec, names: Names, checkpoint: Checkpoint) -> None:
+        super().__init__(name)
+        self.spec, self.names, self.checkpoint = spec, names, checkpoint
         self.layer: int | None = None
-        self.graph = ir.Graph([], [], nodes=[], opset_imports={DOMAIN: 1}, name=config.family)
-        self.token_ids = self.input(plans.TOKEN_IDS, ["tokens"])
-        self.positions = self.input(plans.POSITIONS, ["tokens"])
-        self.query_starts = self.input(plans.QUERY_STARTS, ["sequences_plus_one"])
-        self.page_table = self.input(plans.PAGE_TABLE, ["sequences", "table_width"])
-        self.logit_rows = self.input(plans.LOGIT_ROWS, ["outputs"])
+        self.token_ids = self.input(plans.TOKEN_IDS, ("tokens",))
+        self.paging = (
+            self.input(plans.POSITIONS, ("tokens",)),
+            self.input(plans.QUERY_STARTS, ("sequences_plus_one",)),
+            self.input(plans.PAGE_TABLE, ("sequences", "table_width")),
+        )
+        self.logit_rows = self.input(plans.LOGIT_ROWS, ("outputs",))
 
     def build(self) -> ir.Graph:
-        embedding = self.stored_weight("embedding", self.config.vocabulary, self.config.hidden)
-        x = self.apply("embedding", Gather(), embedding, self.token_ids)
-        for layer, window in enumerate(self.config.windows):
-            self.layer = layer
-            x = self.apply("attention_sum", Add(), self.attention(self.norm("attention_norm", x), window), x)
-            x = self.apply("mlp_sum", Add(), self.mlp(self.norm("mlp_norm", x)), x)
-        self.layer = None
-        x = self.apply("wanted", Gather(), self.norm("norm", x), self.logit_rows)
+        spec = self.spec
+        embedding = self.weight("embedding.weight", *self.stored_weight("embedding", spec.vocabulary, spec.hidden))
+        x = self.apply("embedding", ops.Gather(), embedding, self.token_ids)
+        if spec.embedding_scale != 1:
+            x = self.apply("embedding_scale", ops.Scale(spec.embedding_scale), x)
+        for index, layer in enumerate(spec.layers):
+            self.layer, self.scope = index, f"layers.{index}."
+            x = self.residual("attention", layer, self.attention(layer.attention, self.norm("attention_norm", x)), x)
+            x = self.residual("mlp", layer, self.mlp(layer.mlp, self.norm("mlp_norm", x)), x)
+        self.layer, self.scope = None, ""
+        # The head is linear and has no bias, so scaling its input scales the logits.
+        x = self.apply("wanted", ops.Gather(), self.norm("norm", x, spec.logit_scale), self.logit_rows)
         self.graph.outputs.append(self.head(x, embedding))
         return self.graph
 
-    def attention(self, x: ir.Value, window: int) -> ir.Value:
-        config = self.config
-        widths = tuple(heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads))
-        split = make_node(Split(widths), [self.linear("qkv", x, self.stored_qkv(widths))], self.scoped("split"))
-        self.graph.append(split)
-        q, k, v = split.outputs
-        if self.family.qk_norm:
-            q, k = self.norm("q_norm", q, config.head_dim), self.norm("k_norm", k, config.head_dim)
-        q = self.apply("q_rotary", config.rotary, q, self.positions)
-        k = self.apply("k_rotary", config.rotary, k, self.positions)
-        pool = ["pages", 2, config.kv_heads, "page_size", config.head_dim]
-        cache = self.input(self.scoped("cache"), pool, ir.DataType.FLOAT)
-        paging = (cache, self.positions, self.query_starts, self.page_table)
-        attended = self.apply("attention", PagedAttention(window), q, k, v, *paging)
-        return self.linear("o", attended, self.stored_linears("o", [config.hidden], widths[0]))
+    def residual(self, branch: str, layer: LayerSpec, output: ir.Value, stream: ir.Value) -> ir.Value:
+        if layer.sandwich_norms:
+            output = self.norm(f"{branch}_output_norm", output)
+        return self.apply(f"{branch}_sum", ops.Add(layer.residual_scale), output, stream)
 
-    def mlp(self, x: ir.Value) -> ir.Value:
-        hidden, intermediate = self.config.hidden, self.config.intermediate
-        gate_up = self.stored_linears("gate_up", [intermediate] * 2, hidden)
-        [down] = self.stored_linears("down", [hidden], intermediate)
-        if down.order is not None:  # gate and up can as well make their outputs in the order that it wants
-            gate_up, down = [part.with_outputs(down.order) for part in gate_up], replace(down, order=None)
-        return self.linear("down", self.apply("swiglu", SwiGLU(), self.linear("gate_up", x, gate_up)), [down])
+    def attention(self, spec: AttentionSpec, x: ir.Value) -> ir.Value:
+        columns = _rotary_order(spec, self.spec.interleaved_rotary)
+        parts = self.stored_linears("qkv", spec.widths, self.spec.hidden)
+        qkv = self.linear("qkv", x, self.reordered("qkv", parts, _qkv_order(spec, columns, self.spec.qkv_by_kv_head)))
+        normalised = () if spec.norm_epsilon is None else ("q_norm", "k_norm")
+        gains = [self.weight(f"{name}.weight", *self.gain(name, spec.head_dim).rows(columns)) for name in normalised]
+        cache = self.input("cache", ("pages", 2, spec.kv_heads, "page_size", spec.head_dim), ir.DataType.FLOAT)
+        attended = self.apply("attention", ops.Attention(spec), qkv, cache, *self.paging, *gains)
+        return self.linear("o", attended, self.stored_linears("o", [self.spec.hidden], spec.widths[0]))
+
+    def mlp(self, spec: MLPSpec, x: ir.Value) -> ir.Value:
+        gate_up = self.stored_linears("gate_up", [spec.width] * 2, self.spec.hidden)
+        [down] = self.stored_linears("down", [self.spec.hidden], spec.width)
+        if down.order is not None:  # act-order: gate and up can as well make their outputs in the order that it wants
+            gate_up = self.reordered("gate_up", gate_up, torch.cat([down.order, down.order + spec.width]))
+            down = replace(down, order=None)
+        return self.linear(
+            "down", self.apply("glu", ops.GLU(spec.function), self.linear("gate_up", x, gate_up)), [down]
+        )
 
     def head(self, x: ir.Value, embedding: ir.Value) -> ir.Value:
         [head], [table] = self.modules("head"), self.modules("embedding")
-        if self.config.tied and not self.checkpoint.is_quantised(head):
+        if self.spec.tied and not self.checkpoint.is_quantised(head):
             if not self.checkpoint.holds_other_than(f"{head}.weight", f"{table}.weight"):
-                return self.apply(plans.LOGITS, Linear(), x, embedding)
+                return self.apply(plans.LOGITS, ops.Linear(), x, embedding)
             log.warning("config.json ties %s to %s, but they differ. Using both, as transformers does.", head, table)
-        [stored] = self.stored_linears("head", [self.config.vocabulary], self.config.hidden)
+        [stored] = self.stored_linears("head", [self.spec.vocabulary], self.spec.hidden)
         return self.apply(plans.LOGITS, stored.op, *self.operands("head", x, stored))
 
-    def norm(self, name: str, x: ir.Value, width: int | None = None) -> ir.Value:
-        return self.apply(name, RMSNorm(self.config.epsilon), x, self.stored_weight(name, width or self.config.hidden))
+    def norm(self, name: str, x: ir.Value, scale: float = 1.0) -> ir.Value:
+        gain = self.weight(f"{name}.weight", *self.gain(name, self.spec.hidden, scale))
+        return self.apply(name, ops.RMSNorm(self.spec.epsilon), x, gain)
+
+    def gain(self, name: str, width: int, scale: float = 1.0) -> Lazy:
+        stored, offset = self.stored_weight(name, width), self.spec.gain_offset
+        if (offset, scale) == (0, 1):
+            return stored
+        return stored.then(lambda gain: (gain.float() + offset) * scale, stored.shape, torch.float32)
 
     def linear(self, name: str, x: ir.Value, parts: Sequence[LazyLinear]) -> ir.Value:
         parts = stacked(parts)
         if len(parts) == 1:
             return self.apply(name, parts[0].op, *self.operands(name, x, parts[0]))
-        return self.apply(name, Concat(), *(self.linear(f"{name}.{i}", x, [part]) for i, part in enumerate(parts)))
+        return self.apply(name, ops.Concat(), *(self.linear(f"{name}.{i}", x, [part]) for i, part in enumerate(parts)))
 
     def operands(self, name: str, x: ir.Value, linear: LazyLinear) -> list[ir.Value]:
         if (order := linear.order) is not None:
-            columns = self.weight(f"{name}.order", Lazy(tuple(order.shape), torch.int32, order.int))
-            x = self.apply(f"{name}.permuted", Permute(), x, columns)
-        return [x, *(self.weight(f"{name}.{part}", operand) for part, operand in linear.operands.items())]
+            columns = self.weight(f"{name}.order", order.shape, torch.int32, order.int)
+            x = self.apply(f"{name}.permuted", ops.Permute(), x, columns)
+        return [x, *(self.weight(f"{name}.{part}", *operand) for part, operand in linear.operands.items())]
 
-    def stored_qkv(self, widths: Sequence[int]) -> list[LazyLinear]:
-        if not self.family.qkv_by_kv_head:
-            return self.stored_linears("qkv", widths, self.config.hidden)
-        [fused] = self.stored_linears("qkv", [sum(widths)], self.config.hidden)
-        rows = torch.arange(sum(widths)).view(self.config.kv_heads, -1, self.config.head_dim)
-        return [fused.with_outputs(torch.cat([rows[:, :-2].flatten(), rows[:, -2].flatten(), rows[:, -1].flatten()]))]
+    def reordered(self, name: str, parts: Sequence[LazyLinear], order: Tensor) -> Sequence[LazyLinear]:
+        """Output i of the parts, end to end, becomes their output order[i], which must lie in the same part."""
+        if torch.equal(order, torch.arange(len(order))):
+            return parts
+        self.graph.meta.setdefault(FOLDS, {})[f"{self.scope}{name}.{OUTPUT_ORDER}"] = order.int()
+        pieces = order.split([part.outputs for part in parts])
+        return [part.with_outputs(piece - piece.min()) for part, piece in zip(parts, pieces, strict=True)]
 
-    def stored_linears(self, name: str, widths: Sequence[int], inputs: int) -> list[LazyLinear]:
-        linears = []
-        for module, outputs in zip(self.modules(name), widths, strict=True):
+    def stored_linears(self, name: str, widths: Sequence[int], inputs: int) -> Sequence[LazyLinear]:
+        """One for each width, or one for them all where the checkpoint has fused them."""
+        linears, modules = [], self.modules(name)
+        for module, outputs in zip(modules, [sum(widths)] if len(modules) == 1 else widths, strict=True):
             linear = self.checkpoint.linear(module, outputs, inputs)
-            if name in self.config.biased:
+            if name in self.spec.biased:
                 linear = linear.with_bias(self.checkpoint.take(f"{module}.bias", (outputs,)))
             linears.append(linear)
         return linears
 
-    def stored_weight(self, name: str, *shape: int) -> ir.Value:
+    def stored_weight(self, name: str, *shape: int) -> Lazy:
         [module] = self.modules(name)
-        return self.weight(f"{name}.weight", self.checkpoint.take(f"{module}.weight", shape))
+        return self.checkpoint.take(f"{module}.weight", shape)
 
     def modules(self, name: str) -> list[str]:
-        return [pattern.format(self.layer) for pattern in self.family.names[name]]
+        return [pattern.format(self.layer) for pattern in self.names[name]]
 
-    def weight(self, name: str, tensor: Lazy) -> ir.Value:
-        return add_weight(self.graph, Weight(self.scoped(name), *tensor))
 
-    def apply(self, name: str, op: Op, *inputs: ir.Value) -> ir.Value:
-        node = make_node(op, inputs, self.scoped(name))
-        self.graph.append(node)
-        return node.outputs[0]
+def _rotary_order(spec: AttentionSpec, interleaved: bool) -> Tensor:
+    """The order of a head's columns that puts each rotating pair half a head apart, as `AttentionSpec` has them.
 
-    def input(self, name: str, shape: Sequence[object], dtype: ir.DataType = ir.DataType.INT32) -> ir.Value:
-        value = ir.val(name, dtype, ir.Shape(shape))  # type: ignore[arg-type]
-        self.graph.inputs.append(value)
-        return value
+    Reordering queries and keys alike leaves their products as they were.
+    """
+    pairs, columns = len(spec.frequencies), torch.arange(spec.head_dim)
+    rotating = columns[: 2 * pairs].view(pairs, 2).T if interleaved else columns[: 2 * pairs].view(2, pairs)
+    return torch.cat([rotating, columns[2 * pairs :].view(2, spec.head_dim // 2 - pairs)], dim=1).flatten()
 
-    def scoped(self, name: str) -> str:
-        return name if self.layer is None else f"layers.{self.layer}.{name}"
+
+def _qkv_order(spec: AttentionSpec, columns: Tensor, by_kv_head: bool) -> Tensor:
+    """The stored rows that give all queries, then keys, then values. Queries and keys take that order of columns."""
+    rows = torch.arange(sum(spec.widths)).view(-1, spec.head_dim)
+    if by_kv_head:
+        groups = rows.unflatten(0, (spec.kv_heads, -1))
+        rows = torch.cat([groups[:, :-2].flatten(0, 1), groups[:, -2], groups[:, -1]])
+    return torch.cat([rows[: -spec.kv_heads, columns], rows[-spec.kv_heads :]]).flatten()

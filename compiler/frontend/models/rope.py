@@ -2,21 +2,38 @@
 
 import logging
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lmkiln.compiler.frontend.fields import Fields
-from lmkiln.compiler.ir.ops import Rotary
 
 log = logging.getLogger(__name__)
 
+FULL, SLIDING = "full_attention", "sliding_attention"  # the layer types
+SESSION_LEN = "lmkiln_session_len"  # the key under which a config is given the context that is wanted
 _ORIGINAL = "original_max_position_embeddings"
 
 
-def parse_rope(config: Fields, head_dim: int) -> tuple[Rotary, int]:
-    """The rotation, and the longest context that it is good for."""
-    context, rope = config.count("max_position_embeddings"), _settings(config)
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]
+    scale: float  # the attention factor
+    context: int  # the longest that it is good for
+
+
+def read_rope(config: Fields, head_dim: int, layer_type: str = FULL) -> Rope:
+    """For a family whose layers all rotate whole heads, and rotate them alike."""
+    settings = rope_settings(config)
+    settings.require_default("partial_rotary_factor", 1)
+    return make_rope(settings, head_dim)
+
+
+def make_rope(rope: Fields, head_dim: int) -> Rope:
+    """From `rope_settings`."""
+    rope.require_default("rope_type", "default", "linear", "llama3", "yarn", "dynamic")
+    rope.require_default("rope_interleaved", False)
+    context = rope.count("max_position_embeddings")
     theta, scale = rope.number("rope_theta", 10_000), 1.0
     frequencies = 1 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)  # float32, as in training
     match rope.values["rope_type"]:
@@ -40,21 +57,17 @@ def parse_rope(config: Fields, head_dim: int) -> tuple[Rotary, int]:
                 "The context is capped there, at %d tokens.",
                 context,
             )
-    return Rotary(tuple(frequencies.tolist()), scale), context
+    return Rope(tuple(frequencies.tolist()), scale, context)
 
 
-def _settings(config: Fields) -> Fields:
-    """Older configs keep `rope_theta` at the top, and say `rope_scaling` and `type`."""
+def rope_settings(config: Fields) -> Fields:
+    """The config's keys, under its rope section's. Older ones keep `rope_theta` at the top, and say `rope_scaling`."""
     key = "rope_scaling" if config.section("rope_scaling") else "rope_parameters"
     section = config.section(key)
-    if any(isinstance(value, dict) for value in section.values()):  # a rotation for each kind of layer
+    if any(isinstance(value, dict) for value in section.values()):  # a rotation for each layer type
         raise config.unimplemented(key)
     outer_length = {_ORIGINAL: config.values[_ORIGINAL]} if _ORIGINAL in config.values else {}
-    rope = Fields({"rope_type": section.get("type", "default"), **config.values, **section, **outer_length})
-    rope.require_default("rope_type", "default", "linear", "llama3", "yarn", "dynamic")
-    rope.require_default("partial_rotary_factor", 1)
-    rope.require_default("rope_interleaved", False)
-    return rope
+    return Fields({"rope_type": section.get("type", "default"), **config.values, **section, **outer_length})
 
 
 def _blend(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:

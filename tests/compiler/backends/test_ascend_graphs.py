@@ -15,6 +15,7 @@ from lmkiln.artifacts.plans import PlanKey
 from lmkiln.artifacts.probes import Deviation
 from lmkiln.artifacts.programs.ascend import TYPE_CODES
 from lmkiln.artifacts.writer import ArtifactWriter
+from lmkiln.compiler.backends.base import LoweringJob
 from lmkiln.errors import UsageError
 from lmkiln.passes.quantise.awq import Awq
 from lmkiln.passes.quantise.rounding import outline
@@ -24,6 +25,7 @@ from lmkiln.source import SourceModel
 from tests.support.ascend.artifacts import graphs_in
 from tests.support.ascend.prototypes import GraphError
 from tests.support.ascend.wheels import TORCH_NPU
+from tests.support.graphs import quietly
 
 QWQ_32B = {
     "model_type": "qwen2",
@@ -46,7 +48,7 @@ def lower_from_shapes(folder, scheme=None, tp=1, **changes):
     graph = SourceModel.open(str(folder)).graph(random_weights=True, device=torch.device("cpu"))
     graph, key = outline(graph, scheme) if scheme else graph, PlanKey("ascend", "Ascend910B4", tp, "bfloat16", 16)
     lowering.check_plans(graph, [key])
-    return lowering.build_plan(graph, key, Deviation(1, 1), 4096, ArtifactWriter(folder), folder, lambda share: None)
+    return lowering.build_plan(graph, LoweringJob(key, 4096, folder, quietly), Deviation(1, 1), ArtifactWriter(folder))
 
 
 def first(graph, kind):
@@ -109,8 +111,8 @@ def test_types_are_numbered_as_in_huaweis_header(wheel_cache):
 @pytest.mark.parametrize(
     ("scheme", "products"),
     [
-        (Awq(128), {"WeightQuantBatchMatmulV2": 8, "MatMulV2": 1}),
-        (Awq(128, head=True), {"WeightQuantBatchMatmulV2": 10}),  # a rank's 76,032 logits take two
+        (Awq.in_groups(128), {"WeightQuantBatchMatmulV2": 8, "MatMulV2": 1}),
+        (Awq.in_groups(128, head=True), {"WeightQuantBatchMatmulV2": 10}),  # a rank's 76,032 logits take two
         (SmoothQuant(), {"DynamicQuant": 8, "QuantBatchMatmulV3": 8, "MatMulV2": 1}),
     ],
     ids=["awq", "awq-head", "w8a8"],
@@ -146,7 +148,7 @@ def test_more_layers_make_no_more_graphs_for_a_rank(tmp_path_factory):
         (None, {"num_attention_heads": 320}, "up to 256 heads"),
         (None, {"num_attention_heads": 80, "num_key_value_heads": 1}, "up to 64 query heads"),
         (None, {"num_attention_heads": 128, "num_key_value_heads": 128, "head_dim": 512}, "not 65536"),
-        (Awq(128), {"intermediate_size": 65536}, "down: .* up to 65535 inputs"),
+        (Awq.in_groups(128), {"intermediate_size": 65536}, "down: .* up to 65535 inputs"),
         (SmoothQuant(), {"intermediate_size": 65536}, "down: .* up to 65535 inputs"),
     ],
 )

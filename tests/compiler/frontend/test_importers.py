@@ -1,13 +1,15 @@
 """Other tools' quantised checkpoints: the same weights come out, or the cause is named."""
 
 import json
+import types
 
 import pytest
 import torch
 
 import lmkiln
-from lmkiln.artifacts.formats.int4 import Int4Weight
-from lmkiln.compiler.ir.graph import op_of, weight_of
+from lmkiln.artifacts.formats.int4 import Int4
+from lmkiln.compiler.ir.graph import nodes_of, weight_of
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.source import SourceModel
 from tests.support import checkpoints, models
 from tests.support.checkpoints import make_quantised
@@ -21,7 +23,9 @@ W8A8 = {"quant_method": "compressed-tensors", "config_groups": {"group_0": INT8}
 
 def o_proj(folder):
     weights = graph_of(folder).initializers
-    return Int4Weight(*(weight_of(weights[f"layers.0.o.{part}"]).load() for part in Int4Weight._fields))
+    parts = {name: weight_of(weights[f"layers.0.o.{name}"]).load() for name in ("codes", "scales", "zeros")}
+    format = Int4(2 * parts["codes"].shape[1] // parts["scales"].shape[1])
+    return types.SimpleNamespace(**parts, dequantise=lambda: format.dequantise(*parts.values()))
 
 
 def declare(folder, **changes):
@@ -91,7 +95,7 @@ def test_zeros_that_autogptq_overwrote_are_reported(tmp_path, caplog):
 def test_large_and_uneven_groups_are_subdivided(tmp_path, scheme, group_size, expected):
     """The inputs are 128 wide, and 192 for `down`."""
     assert_matches_transformers(make_quantised(tmp_path, scheme, group_size=group_size))
-    sizes = {node.name: getattr(op_of(node), "group_size", None) for node in graph_of(tmp_path)}
+    sizes = {node.name: getattr(op.format, "group_size", None) for node, op in nodes_of(graph_of(tmp_path), Linear)}
     assert (sizes["layers.0.qkv"], sizes["layers.0.down"]) == expected
 
 

@@ -9,9 +9,10 @@ import torch
 
 from lmkiln import UsageError
 from lmkiln.compiler.frontend.models.internvl.config import IMAGE_TOKENS
-from lmkiln.compiler.ir.evaluator import Evaluator
-from lmkiln.compiler.ir.vision import MultimodalSample
-from lmkiln.compiler.towers import evaluate_tower
+from lmkiln.compiler.ir.evaluator import evaluate_features, evaluate_logits
+from lmkiln.compiler.ir.feeds import MultimodalSample
+from lmkiln.compiler.ir.graph import nodes_of
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.runtime.multimodal.images import ImageReader
 from lmkiln.runtime.multimodal.prompts import ImagePrompter
 from lmkiln.runtime.multimodal.tiling import cut_tiles
@@ -29,7 +30,7 @@ IMAGE = picture(70, 50)
 def features_of(folder, image=IMAGE):
     source = SourceModel.open(str(folder))
     pixels = torch.from_numpy(np.stack(cut_tiles(image, source.vision.tiling)))
-    return evaluate_tower(source.tower(False, CPU), pixels, CPU)
+    return evaluate_features(source.tower(False, CPU), pixels, CPU)
 
 
 def with_module_names(folder):
@@ -59,7 +60,7 @@ def test_features_and_logits_are_those_of_transformers(tmp_path, name):
 
     ids = [1, 2, *[PLACEHOLDER] * 7 * TOKENS_PER_TILE, 3]
     decoder = SourceModel.open(str(folder)).graph(False, CPU)
-    _, logits = Evaluator([[4, 5, 6], MultimodalSample(ids, [(2, features)], "")], CPU).logits(decoder)
+    _, logits = evaluate_logits(decoder, [[4, 5, 6], MultimodalSample(ids, [(2, features)], "")], CPU)
     assert worst_row_error(logits, models.transformers_logits(oracle, ids, [IMAGE])) < 1e-4
 
 
@@ -128,7 +129,7 @@ def test_layers_left_in_float_are_found_under_the_outer_name(chat):
     scheme = {"quant_method": "compressed-tensors", "config_groups": {"0": group}, "ignore": ["language_model.output"]}
     edit_json(chat / "config.json", quantization_config=scheme)
     decoder = SourceModel.open(str(chat)).graph(True, CPU)
-    assert [node.op_type for node in decoder if "Linear" in node.op_type] == [*["W4A16Linear"] * 8, "Linear"]
+    assert [op.label for _, op in nodes_of(decoder, Linear)] == [*["W4A16Linear"] * 8, "Linear"]
 
 
 def test_the_prompt_begins_with_the_start_token_where_the_tokenizer_adds_one(chat):

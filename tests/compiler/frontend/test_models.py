@@ -49,9 +49,9 @@ def test_rope_in_old_and_new_spellings(model, spelling):
 
 def test_what_scaling_does_to_the_context(model, caplog):
     models.edit_json(model / "config.json", rope_scaling={"type": "yarn", **YARN})
-    assert config_of(model).context == 512
+    assert config_of(model).decoder.context == 512
     models.edit_json(model / "config.json", rope_scaling={"type": "dynamic", "factor": 4.0})
-    assert config_of(model).context == 320
+    assert config_of(model).decoder.context == 320
     assert "capped there, at 320 tokens" in caplog.text
 
 
@@ -74,7 +74,7 @@ def test_what_scaling_does_to_the_context(model, caplog):
 def test_sliding_windows(checkpoint, tmp_path, family, changes, windows):
     model = shutil.copytree(checkpoint(family), tmp_path / "model")
     models.edit_json(model / "config.json", **changes)
-    assert config_of(model).windows == windows
+    assert tuple(layer.attention.window for layer in config_of(model).decoder.layers) == windows
     assert_matches_transformers(model)
 
 

@@ -1,103 +1,110 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
-from lmkiln.compiler.ir import fused, ops
+from lmkiln.artifacts.attention import AttentionSpec
+from lmkiln.compiler.ir import ops
 from lmkiln.compiler.ir.kv import mixing_matrix, round_heads
-from lmkiln.plugins.ops.attention import PAGE_SIZE, AttentionShape, attention
+from lmkiln.plugins.ops.attention import PAGE_SIZE, attention, row_vectors
 from tests.plugins.kernels.bench import everywhere, on_gpu, reference
 from tests.support.devices import EMULATED_HOPPER, GPU
 
 
-def shape_of(heads, kv_heads, head_dim, normalised=False, **more):
-    frequencies = tuple((1e4 ** -(torch.arange(0, head_dim, 2) / head_dim)).tolist())
-    return AttentionShape(heads, kv_heads, frequencies, 1e-6 if normalised else None, **more)
+def spec_of(heads, kv_heads, head_dim, normalised=False, rotated=None, scale=None, **more):
+    width = head_dim if rotated is None else rotated
+    frequencies = tuple((1e4 ** -(torch.arange(0, width, 2) / width)).tolist())
+    epsilon = 1e-6 if normalised else None
+    return AttentionSpec(
+        heads, kv_heads, head_dim, scale or head_dim**-0.5, frequencies=frequencies, norm_epsilon=epsilon, **more
+    )
 
 
-def unpack(shape, cache):
+def unpack(spec, cache):
     """float32 [..., head_dim], from the layout that kv_cache.cuh describes."""
-    if shape.kv_bits == 16:
+    if spec.kv_bits == 16:
         return cache.float()
-    elements, grids = cache.flatten(-2).split([PAGE_SIZE * 8 * shape.row_vectors, 2 * PAGE_SIZE], dim=-1)
-    shifts = torch.arange(0, 16, shape.kv_bits, device=cache.device)[:, None]
-    codes = elements.view(torch.int16).unflatten(-1, (PAGE_SIZE, -1, 1, 8)) >> shifts & (2**shape.kv_bits - 1)
+    elements, grids = cache.flatten(-2).split([PAGE_SIZE * 8 * row_vectors(spec), 2 * PAGE_SIZE], dim=-1)
+    shifts = torch.arange(0, 16, spec.kv_bits, device=cache.device)[:, None]
+    codes = elements.view(torch.int16).unflatten(-1, (PAGE_SIZE, -1, 1, 8)) >> shifts & (2**spec.kv_bits - 1)
     offset, step = grids.view(torch.half).unflatten(-1, (PAGE_SIZE, 2)).float().chunk(2, dim=-1)
-    return offset + step * codes.flatten(-3)[..., : shape.head_dim]
+    return offset + step * codes.flatten(-3)[..., : spec.head_dim]
 
 
-def random_cache(bench, shape, unused):
+def random_cache(bench, spec, unused):
     """`unused` [pages, PAGE_SIZE] marks the slots that get NaN."""
-    slabs, unused = (len(unused), 2, shape.kv_heads), unused[:, None, None, :, None]
-    if shape.kv_bits == 16:
-        return bench.random(*slabs, PAGE_SIZE, shape.head_dim).masked_fill(unused, torch.nan)
-    elements = torch.randint(-(2**15), 2**15, (*slabs, PAGE_SIZE * 8 * shape.row_vectors), dtype=torch.int16)
-    grids = (0.75 + 0.5 * torch.rand(*slabs, PAGE_SIZE, 2)) * torch.tensor([-2, 4 / (2**shape.kv_bits - 1)])
+    slabs, unused = (len(unused), 2, spec.kv_heads), unused[:, None, None, :, None]
+    if spec.kv_bits == 16:
+        return bench.random(*slabs, PAGE_SIZE, spec.head_dim).masked_fill(unused, torch.nan)
+    elements = torch.randint(-(2**15), 2**15, (*slabs, PAGE_SIZE * 8 * row_vectors(spec)), dtype=torch.int16)
+    grids = (0.75 + 0.5 * torch.rand(*slabs, PAGE_SIZE, 2)) * torch.tensor([-2, 4 / (2**spec.kv_bits - 1)])
     grids = grids.half().masked_fill(unused.cpu(), torch.nan).flatten(-2).view(torch.int16)
     return torch.cat([elements, grids], dim=-1).unflatten(-1, (PAGE_SIZE, -1)).view(bench.dtype).to(bench.device)
 
 
-def check_attention(bench, shape, steps):
+def check_attention(bench, spec, steps):
     """Each step lists its sequences' (cached, new) token counts."""
-    widths = tuple(heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
-    op = fused.RotaryPagedAttention(widths, shape.frequencies, 1e-6, shape.rotary_scale, shape.window)
-    run = bench.load(attention(bench.kernels, shape))
-    gains = [1 + bench.random(shape.head_dim, scale=0.3) for _ in range(2 * (shape.norm_epsilon is not None))]
+    op = ops.Attention(replace(spec, kv_bits=16))
+    run = bench.load(attention(bench.kernels, spec))
+    gains = [1 + bench.random(spec.head_dim, scale=0.3) for _ in range(2 * (spec.norm_epsilon is not None))]
     for step in steps:
         width = max(-(-(cached + new) // PAGE_SIZE) for cached, new in step)
         table = torch.randperm(len(step) * width).view(len(step), width).to(bench.device, torch.int32)
         unused = torch.empty(table.numel(), PAGE_SIZE, dtype=torch.bool, device=bench.device)
         for pages, (cached, _) in zip(table, step, strict=True):
             unused[pages] = torch.arange(width * PAGE_SIZE, device=bench.device).view(width, -1) >= cached
-        cache = random_cache(bench, shape, unused)
+        cache = random_cache(bench, spec, unused)
         positions = bench.integers([at for cached, new in step for at in range(cached, cached + new)])
         starts = bench.integers([0, *itertools.accumulate(new for _, new in step)])
         qkv, paging, before = (
-            bench.random(len(positions), sum(widths)),
+            bench.random(len(positions), sum(spec.widths)),
             (positions, starts, table),
-            unpack(shape, cache),
+            unpack(spec, cache),
         )
 
-        actual, after, exact = run(qkv, cache, *paging, *gains), unpack(shape, cache), before.clone()
+        actual, after, exact = run(qkv, cache, *paging, *gains), unpack(spec, cache), before.clone()
         expected = reference(op, qkv, exact, *paging, *gains)
         new = before[..., 0].isnan() & ~exact[..., 0].isnan()
         assert torch.equal(after[~new].nan_to_num(9), before[~new].nan_to_num(9)), "it wrote to another token's slot"
-        if shape.kv_bits == 16:
+        if spec.kv_bits == 16:
             bench.assert_close([after[new]], [exact[new]])
         else:
-            check_rounding(bench, shape, after, exact, new)
-            expected = attend_over(shape, op, after.half().float(), qkv, paging, gains)
+            check_rounding(bench, spec, after, exact, new)
+            expected = attend_over(spec, op, after.half().float(), qkv, paging, gains)
         bench.assert_close(actual, expected)
 
 
-def check_rounding(bench, shape, stored, exact, new):
+def check_rounding(bench, spec, stored, exact, new):
     """A value near the middle of a step may go either way, so each is held to half a step, and most to the IR's."""
-    exact[:, 0] @= mixing_matrix(shape.head_dim).to(exact.device)
+    exact[:, 0] @= mixing_matrix(spec.head_dim).to(exact.device)
     stored, exact = stored[new], exact[new]
-    step = (exact.amax(-1, keepdim=True) - exact.amin(-1, keepdim=True)) / (2**shape.kv_bits - 1)
+    step = (exact.amax(-1, keepdim=True) - exact.amin(-1, keepdim=True)) / (2**spec.kv_bits - 1)
     slack = 2e-3 * exact.abs().amax(-1, keepdim=True)
     assert ((stored - exact).abs() <= step / 2 + slack).all()
-    assert ((stored - round_heads(exact, shape.kv_bits)).abs() <= slack).float().mean() > 0.85
+    assert ((stored - round_heads(exact, spec.kv_bits)).abs() <= slack).float().mean() > 0.85
 
 
-def attend_over(shape, op, cache, qkv, paging, gains):
+def attend_over(spec, op, cache, qkv, paging, gains):
     """The reference's attention over the keys and values that the kernel stored, which it unpacks to float16."""
     positions, starts, table = paging
     owners = torch.arange(len(table), device=table.device).repeat_interleave(starts.diff())
     k, v = cache[table[owners, positions // PAGE_SIZE], :, :, positions % PAGE_SIZE].flatten(2).unbind(1)
-    q = qkv[:, : op.widths[0]].float()
-    [q] = reference(ops.RMSNorm(op.epsilon), q, gains[0]) if gains else [q]
-    [q] = reference(ops.Rotary(op.frequencies, op.scale), q, positions)
-    q = (q.unflatten(1, (shape.heads, -1)) @ mixing_matrix(shape.head_dim).to(q.device)).flatten(1)
-    return reference(ops.PagedAttention(op.window), q, k, v, cache, *paging)
+    q = qkv[:, : spec.widths[0]].float()
+    [q] = reference(ops.RMSNorm(spec.norm_epsilon), q, gains[0]) if gains else [q]
+    [q] = reference(ops.Rotary(spec), q, positions)
+    q = (q.unflatten(1, (spec.heads, -1)) @ mixing_matrix(spec.head_dim).to(q.device)).flatten(1)
+    return reference(ops.PagedAttention(op.spec), q, k, v, cache, *paging)
 
 
 AWKWARD = {
-    "normalised": shape_of(7, 1, 80, normalised=True),
-    "smallest": shape_of(2, 2, 16),
-    "wide-group-window-yarn": shape_of(18, 1, 32, window=70, rotary_scale=1.14),
-    "int8-window": shape_of(2, 2, 48, window=9, kv_bits=8),
-    "int4": shape_of(3, 1, 80, normalised=True, kv_bits=4),
+    "normalised": spec_of(7, 1, 80, normalised=True),
+    "smallest": spec_of(2, 2, 16),
+    "wide-group-window-yarn": spec_of(18, 1, 32, window=70, rotary_scale=1.14),
+    "partial-rotary-scaled": spec_of(4, 2, 32, rotated=22, rotary_scale=1.2, scale=0.1),
+    "no-rotary": spec_of(2, 1, 16, rotated=0),
+    "int8-window": spec_of(2, 2, 48, window=9, kv_bits=8),
+    "int4": spec_of(3, 1, 80, normalised=True, kv_bits=4),
 }
 
 
@@ -111,11 +118,11 @@ def test_awkward_shapes(bench, card, name):
 
 
 WGMMA = {
-    "two-boxes": shape_of(3, 1, 128, normalised=True),
-    "one-box-window": shape_of(2, 2, 64, window=70),
-    "int8-window": shape_of(7, 1, 128, window=9, kv_bits=8),
-    "int4": shape_of(1, 1, 128, kv_bits=4),
-    "int4-one-box": shape_of(2, 1, 64, kv_bits=4),
+    "two-boxes": spec_of(3, 1, 128, normalised=True),
+    "one-box-window": spec_of(2, 2, 64, window=70),
+    "int8-window": spec_of(7, 1, 128, window=9, kv_bits=8),
+    "int4": spec_of(1, 1, 128, kv_bits=4),
+    "int4-one-box": spec_of(2, 1, 64, kv_bits=4),
 }
 
 
@@ -129,14 +136,14 @@ def test_prefill_at_the_head_sizes_that_wgmma_takes(bench, name):
 
 
 REAL = {
-    "llama": shape_of(32, 8, 128),
-    "smollm": shape_of(9, 3, 64),
-    "smollm-int8": shape_of(9, 3, 64, kv_bits=8),
-    "qwen": shape_of(28, 4, 128, normalised=True),
-    "largest": shape_of(4, 2, 256, normalised=True),
-    "llama-int8": shape_of(32, 8, 128, kv_bits=8),
-    "mistral-int4": shape_of(32, 8, 128, window=1000, kv_bits=4),
-    "largest-int8": shape_of(4, 2, 256, kv_bits=8),
+    "llama": spec_of(32, 8, 128),
+    "smollm": spec_of(9, 3, 64),
+    "smollm-int8": spec_of(9, 3, 64, kv_bits=8),
+    "qwen": spec_of(28, 4, 128, normalised=True),
+    "largest": spec_of(4, 2, 256, normalised=True),
+    "llama-int8": spec_of(32, 8, 128, kv_bits=8),
+    "mistral-int4": spec_of(32, 8, 128, window=1000, kv_bits=4),
+    "largest-int8": spec_of(4, 2, 256, kv_bits=8),
 }
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lmkiln.compiler.ir import fused, ops
+from lmkiln.compiler.ir import ops
 from lmkiln.plugins.ops import elementwise
 from tests.plugins.kernels.bench import everywhere, reference
 
@@ -15,9 +15,16 @@ def test_row_kernels(bench, width):
         (elementwise.gather(bench.kernels, width), ops.Gather(), [x, bench.integers([4, 0, 4])]),
         (elementwise.permute(bench.kernels, 2 * width, width), ops.Permute(), [wide, order]),
         (elementwise.concat(bench.kernels, [width, 2 * width, width]), ops.Concat(), [x, wide, y]),
-        (elementwise.swiglu(bench.kernels, width), ops.SwiGLU(), [wide]),
+        (elementwise.glu(bench.kernels, width, "silu"), ops.GLU("silu"), [wide]),
+        (elementwise.glu(bench.kernels, width, "gelu_tanh"), ops.GLU("gelu_tanh"), [wide]),
+        (elementwise.scale_add(bench.kernels, width, 12.0, add=False), ops.Scale(12.0), [x]),
+        (elementwise.scale_add(bench.kernels, width, 0.22, add=True), ops.Add(0.22), [x, y]),
         (elementwise.rms_norm(bench.kernels, width, 0.5, add=False), ops.RMSNorm(0.5), [x, gain]),
-        (elementwise.rms_norm(bench.kernels, width, 1e-6, add=True), fused.AddRMSNorm(1e-6), [x, y, gain]),
+        (
+            elementwise.rms_norm(bench.kernels, width, 1e-6, add=True, scale=0.5),
+            ops.AddRMSNorm(1e-6, 0.5),
+            [x, y, gain],
+        ),
     ]:
         bench.assert_close(bench.load(routine)(*inputs), reference(op, *inputs))
 

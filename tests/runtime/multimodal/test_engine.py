@@ -9,10 +9,10 @@ import torch
 import lmkiln
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.runtime.engine import Engine, request_maker
-from lmkiln.runtime.executors import standard
+from lmkiln.runtime.executors.batch import Batch
 from lmkiln.runtime.loader import load_model
+from lmkiln.runtime.multimodal.encoder import Encoder
 from lmkiln.runtime.multimodal.feature_cache import FeatureCache
-from lmkiln.runtime.multimodal.onnx import OnnxEncoder
 from tests.runtime.multimodal.test_fetching import serving
 from tests.support.models import edit_weights
 from tests.support.vision.models import PLACEHOLDER, TOKENS_PER_TILE, part, picture, question, saved
@@ -156,15 +156,19 @@ def test_a_text_model_takes_no_images_and_has_no_input_for_them(onnx_artifact):
     [lambda x: 1.01 * x, lambda x: x.roll(TOKENS_PER_TILE, 0), lambda x: x.index_fill(0, torch.tensor(3), torch.nan)],
 )
 def test_a_tower_that_is_wrong_does_not_start(vision_artifact, monkeypatch, fault):
-    run = OnnxEncoder.run
-    monkeypatch.setattr(OnnxEncoder, "run", lambda encoder, pixels: fault(run(encoder, pixels)))
+    encode = Encoder.encode
+    monkeypatch.setattr(
+        Encoder,
+        "encode",
+        lambda encoder, pixels: fault(encode(encoder, pixels).flatten(0, 1)).unflatten(0, (len(pixels), -1)),
+    )
     with pytest.raises(lmkiln.CheckError, match=r"failed its vision probes.*the features"):
         lmkiln.load(vision_artifact)
 
 
 def test_a_decoder_that_ignores_features_does_not_start(vision_artifact, monkeypatch):
-    inputs = standard.image_inputs
-    monkeypatch.setattr(standard, "image_inputs", lambda *given: {k: 0 * x for k, x in inputs(*given).items()})
+    inputs = Batch.image_inputs
+    monkeypatch.setattr(Batch, "image_inputs", lambda *given: {k: 0 * x for k, x in inputs(*given).items()})
     with pytest.raises(lmkiln.CheckError, match="the logits that follow features"):
         lmkiln.load(vision_artifact)
 

@@ -25,15 +25,18 @@ _HERE = Path(__file__).parent
 _BUILDS = ROOT / "build" / "emulator"
 _FLAGS = ["-std=c++20", "-O1", "-mf16c", "-fno-strict-aliasing", "-fcf-protection=none", "-w", "-shared", "-fPIC"]
 _FLAGS += ["-Wl,-Bsymbolic"]  # a kernel may have the name of a function in libc
+_FLAGS += ["-fno-gnu-unique"]  # or all kernels would share the tables of the first `Config` that was loaded
 _FAULTS = [None, "deadlock", "shared memory overrun", "misaligned access"]
 
 
 @functools.cache
 def _include_folder():
-    files = nvrtc.kernel_files() | {path.name: path.read_text() for path in sorted(_HERE.glob("*.*h"))}
-    folder = _BUILDS / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
-    folder.mkdir(parents=True, exist_ok=True)
+    files = nvrtc.kernel_files() | {
+        str(path.relative_to(_HERE)): path.read_text() for path in sorted(_HERE.rglob("*.*h"))
+    }
+    folder = _BUILDS / hashlib.sha256(repr((files, _FLAGS)).encode()).hexdigest()[:16]
     for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         partial = folder / f"{name}.{os.getpid()}"  # other processes may be reading the same file
         partial.write_text(text)
         partial.rename(folder / name)

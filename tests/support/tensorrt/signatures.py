@@ -15,6 +15,7 @@ import numpy as np
 import tensorrt_bindings as real
 import torch
 
+from lmkiln.artifacts.plan_files import PlanFiles
 from lmkiln.artifacts.plans import PlanKey
 from lmkiln.artifacts.programs.cuda import Routine, Variant
 from lmkiln.plugins.cuda import driver
@@ -22,7 +23,7 @@ from lmkiln.plugins.tensorrt import builder
 from lmkiln.plugins.tensorrt.library import TensorRT
 from lmkiln.plugins.tensorrt.plugin import plugins_of
 from lmkiln.plugins.tensorrt.spec import FIELD, PluginSpec
-from lmkiln.runtime.executors.tensorrt import Session
+from lmkiln.runtime.sessions import tensorrt as sessions
 
 checked = set()
 ANSWERS = {
@@ -100,7 +101,8 @@ def main():
     path = key.path("model.engine")
     manifest = types.SimpleNamespace(files={path: types.SimpleNamespace(sha256="")})
     artifact = types.SimpleNamespace(manifest=manifest, read=lambda name: b"")
-    session = Session(artifact, key, path, torch.device("cpu"), library)
+    sessions._builder_of = lambda entry: library
+    session = sessions._Engine(PlanFiles(artifact, types.SimpleNamespace(key=key)), torch.device("cpu"))
     context = session.new_context(for_capture=True)
     session.bind(context, {"x": torch.ones(1)}, {"out": torch.ones(1)})
     driver.named_stream = lambda: contextlib.nullcontext(1)

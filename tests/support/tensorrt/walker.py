@@ -18,7 +18,7 @@ from lmkiln.plugins.tensorrt import library as libraries
 from lmkiln.plugins.tensorrt.builder import ONNX_NAME
 from lmkiln.plugins.tensorrt.collectives import tensor_at
 from lmkiln.plugins.tensorrt.plugin import plugins_of
-from lmkiln.runtime.executors import tensorrt as executors
+from lmkiln.runtime.sessions import tensorrt as executors
 
 STANDARD_OPS = {
     "Add": torch.add,

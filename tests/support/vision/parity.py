@@ -9,7 +9,7 @@ import torch
 import lmkiln
 from lmkiln.artifacts.plans import pages_for
 from lmkiln.runtime.engine import Engine, request_maker
-from lmkiln.runtime.executors.base import SeqSlice
+from lmkiln.runtime.executors.batch import Batch, SeqSlice
 from lmkiln.runtime.loader import load_model
 from tests.support.models import worst_row_error
 from tests.support.parity import TOLERANCE
@@ -39,7 +39,9 @@ def check_artifact(source, artifact, dtype, tp=None):
         pages, logits = range(pages_for(len(ids), executor.plan.page_size)), []
         for start, end in itertools.pairwise(cuts):
             [rows] = model.vision.features.rows_for([(prompt.images, start, end)])
-            logits.append(executor.forward([SeqSlice(ids[start:end], start, pages, end - start, rows)]).float().cpu())
+            logits.append(
+                executor.forward(Batch([SeqSlice(ids[start:end], start, pages, end - start, rows)])).float().cpu()
+            )
         assert worst_row_error(torch.cat(logits), models.transformers_logits(oracle, ids, IMAGES)) < TOLERANCE[dtype]
 
         # Through the scheduler, in one batch, each chosen token is the oracle's best, or ties with it.

@@ -6,13 +6,14 @@ from typing import Any
 
 from lmkiln.artifacts.images import ImageTiling, VisionConfig
 from lmkiln.compiler.frontend.fields import Fields
-from lmkiln.compiler.frontend.models.internvl.names import MAKERS, TRANSFORMERS, Names, plain_name
+from lmkiln.compiler.frontend.models.internvl.names import MAKERS, TRANSFORMERS
 from lmkiln.compiler.frontend.models.internvl.processor import IMAGENET_DEVIATION, IMAGENET_MEAN, Processor
+from lmkiln.compiler.frontend.models.multimodal import language_config, text_config
+from lmkiln.compiler.frontend.models.specs import Names
 from lmkiln.errors import UsageError
 
 IMAGE_TOKENS = ("<img>", "<IMG_CONTEXT>", "</img>")
 
-_FOR_THE_DECODER = ("quantization_config", "compression_config", "dtype", "torch_dtype", "eos_token_id")
 
 # What each layout's own classes assume for a key that is absent.
 _MAKERS_TOWER = {
@@ -105,7 +106,7 @@ def _makers(config: Fields) -> VisionModel:
     least, most = counts if config.flag("dynamic_image_size") else (1, 1)
     system_message = config.values.get("system_message")
     return VisionModel(
-        language=_language(config, "llm_config"),
+        language=language_config(config, "llm_config"),
         names=MAKERS,
         sizes=sizes,
         tiling=ImageTiling(
@@ -130,15 +131,12 @@ def _transformers(config: Fields, processor: Processor) -> VisionModel:
     tower.require_default("use_absolute_position_embeddings", True)
     tower.require_default("use_mask_token", False)
     sizes = _sizes(tower)
-    language = {"model_type": "qwen2", "tie_word_embeddings": True} | _language(config, "text_config")
-    if "tie_word_embeddings" in config.values:
-        language["tie_word_embeddings"] = config.flag("tie_word_embeddings")
     # The final norm belongs to the last layer's output only where that is asked for as -1.
     final_norm = not tower.flag("use_mean_pooling")
     if final_norm:
         config.require_default("vision_feature_layer", -1)
     return VisionModel(
-        language=language,
+        language=text_config(config, "qwen2"),
         names=TRANSFORMERS,
         sizes=sizes,
         tiling=processor.tiling(sizes.trained_size),
@@ -150,15 +148,6 @@ def _transformers(config: Fields, processor: Processor) -> VisionModel:
         deviation=processor.deviation,
         final_norm=final_norm,
     )
-
-
-def _language(config: Fields, key: str) -> dict[str, Any]:
-    if not (language := config.section(key)):
-        raise UsageError(f"config.json lacks {key}.")
-    language = {name: config.values[name] for name in _FOR_THE_DECODER if name in config.values} | language
-    if ignored := (scheme := Fields(language).within("quantization_config")).strings("ignore"):
-        language["quantization_config"] = scheme.values | {"ignore": list(map(plain_name, ignored))}
-    return language
 
 
 def _sizes(tower: Fields) -> TowerSizes:

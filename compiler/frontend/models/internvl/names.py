@@ -1,9 +1,6 @@
 """The two ways in which a checkpoint names the same weights."""
 
-import re
-from collections.abc import Mapping
-
-Names = Mapping[str, tuple[str, ...]]  # ours -> the checkpoint's; several are stacked along the outputs
+from lmkiln.compiler.frontend.models.specs import Names
 
 _LAYER = "vision_model.encoder.layers.{}"
 MAKERS: Names = {
@@ -45,17 +42,3 @@ TRANSFORMERS: Names = {
     "projector_in": ("multi_modal_projector.linear_1",),
     "projector_out": ("multi_modal_projector.linear_2",),
 }
-
-# transformers saves under the names of its modules, or under the older ones that the makers' layout also has.
-_PREFIXES = (
-    (r"^model\.language_model\.(model\.)?", "model."),
-    (r"^language_model\.", ""),
-    (r"^model\.(?=vision_tower|multi_modal_projector)", ""),
-)
-
-
-def plain_name(stored: str) -> str:
-    """The name of a decoder's weight as a text model has it, and that of a tower's as the tables above have it."""
-    for prefix, replacement in _PREFIXES:
-        stored = re.sub(prefix, replacement, stored)
-    return stored

@@ -1,0 +1,42 @@
+"""What one layer's attention computes, and the quantised KV cache. The frontend, the IR and the kernels share both."""
+
+import math
+from dataclasses import dataclass
+
+KV_BITS = (16, 8, 4)
+SMALLEST_STEP = 2.0**-24  # of a quantised head's grid; float16's smallest
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Causal grouped-query attention, from the QKV projection's output to the output projection's input.
+
+    The rotary embedding rotates columns i and i + head_dim / 2 of each query and key by `position * frequencies[i]`
+    radians, and leaves the columns that have no frequency alone. A model that pairs columns in another way has the rows
+    of its weights reordered to this form.
+    """
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # of the scores, before the softmax
+    window: int = 0  # how many tokens a query sees, its own included; 0 for all
+    frequencies: tuple[float, ...] = ()
+    rotary_scale: float = 1.0  # of the rotated columns: the attention factor of YaRN and LongRoPE
+    norm_epsilon: float | None = None  # of the RMS norm of each query and key head, if there is one
+    kv_bits: int = 16
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of Q, K and V."""
+        return self.heads * self.head_dim, self.kv_heads * self.head_dim, self.kv_heads * self.head_dim
+
+
+def mixing_run(head_dim: int) -> int:
+    """How many neighbouring columns of each half of a key a quantised cache's Hadamard transform mixes."""
+    return math.gcd(head_dim // 2, 64)

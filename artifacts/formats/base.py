@@ -1,0 +1,112 @@
+"""What a weight format must say about itself. Nothing outside a format's own module knows how it is stored."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lmkiln.artifacts.formats.activations import UNROUNDED
+from lmkiln.artifacts.formats.layouts import Layout
+from lmkiln.artifacts.sharding import Slice
+
+
+class Part(NamedTuple):
+    """The shape and type of one of a weight's tensors."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class KernelFormat:
+    """How our GEMM kernels read a weight format."""
+
+    header: str  # under plugins/kernels
+    type: str  # the C++ type that the header defines
+    record_bytes: int
+    # The kernel's operands: `weights`, and perhaps `scales`. Each is a layout, and the parts that it takes.
+    operands: Mapping[str, tuple[str, tuple[str, ...]]]
+    zero_points: bool = False  # whether it can apply scales and zero points to sums, rather than to weights
+
+
+@dataclass(frozen=True)
+class WeightFormat(ABC):
+    """A way of storing a weight [N, K], for N outputs and K inputs.
+
+    Each of its tensors, or parts, has a row for every output. So linears are stacked, reordered and split by outputs
+    with no knowledge of their format.
+    """
+
+    bits: ClassVar[int]
+    activations: ClassVar[tuple[str, ...]] = (UNROUNDED,)  # the types that it can multiply
+    input_step: ClassVar[int] = 1  # K can be split at multiples of this
+    layouts: ClassVar[Mapping[str, Layout]] = {}  # those that only this format uses
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Its key in `FORMATS`."""
+
+    @abstractmethod
+    def parts(self, outputs: int, inputs: int) -> dict[str, Part]:
+        """Its tensors, in the order in which the methods below take and give them."""
+
+    @abstractmethod
+    def quantise(self, weight: Tensor) -> tuple[Tensor, ...]:
+        """Rounds a float32 weight to the nearest that the format holds."""
+
+    @abstractmethod
+    def dequantise(self, *parts: Tensor) -> Tensor:
+        """The weight as float32 [N, K]. This is the format's definition, which every target is checked against."""
+
+    @abstractmethod
+    def slice_inputs(self, start: int, end: int) -> tuple["WeightFormat", tuple[Slice | None, ...]]:
+        """For a row-parallel linear: the format of those inputs alone, and each part's slice, or None for all of it."""
+
+    def kernel(self, activations: str) -> KernelFormat | None:
+        """None if cuBLAS multiplies it."""
+        return None
+
+    def label(self, activations: str) -> str:
+        """The usual short name of the pair, such as W4A16."""
+        return f"W{self.bits}A{16 if activations == UNROUNDED else 8}"
+
+    @property
+    def part_names(self) -> tuple[str, ...]:
+        return tuple(self.parts(0, 0))
+
+    @property
+    def dequantised_layout(self) -> str:
+        """The name of `dequantised` in `LAYOUTS`."""
+        return f"{self.name}_dequantised"
+
+    def dequantised(self, dtype: torch.dtype, *parts: Tensor) -> Tensor:
+        """The layout for a target that has no operator for the format, and so holds the weight in its own type."""
+        return self.dequantise(*parts).to(dtype)
+
+
+@dataclass(frozen=True)
+class Float(WeightFormat):
+    """An unquantised weight, in whichever float type the checkpoint has."""
+
+    name = "float"
+    bits = 16
+
+    def parts(self, outputs: int, inputs: int) -> dict[str, Part]:
+        return {"weight": Part((outputs, inputs), torch.float32)}
+
+    def quantise(self, weight: Tensor) -> tuple[Tensor, ...]:
+        return (weight,)
+
+    def dequantise(self, *parts: Tensor) -> Tensor:
+        [weight] = parts
+        return weight.float()
+
+    def slice_inputs(self, start: int, end: int) -> tuple[WeightFormat, tuple[Slice | None, ...]]:
+        return self, (Slice.of_columns(start, end),)
+
+    def label(self, activations: str) -> str:
+        return ""

@@ -1,0 +1,73 @@
+"""One plan's files and weights within an artifact."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lmkiln.artifacts import migration, serde
+from lmkiln.artifacts.formats import LAYOUTS
+from lmkiln.artifacts.manifest import PlanEntry
+from lmkiln.artifacts.plans import DTYPES, PLAN_FILE, PROGRAM_FILE, Binding, Plan, PlanKey
+from lmkiln.artifacts.programs.cuda import Program
+from lmkiln.artifacts.reader import Artifact
+from lmkiln.artifacts.sharding import RankShard, ShardPlan, shard_plan_file
+
+
+@dataclass(frozen=True)
+class PlanFiles:
+    """What one rank loads of a plan: its share of the decoder, or the vision tower, which is never split."""
+
+    artifact: Artifact
+    entry: PlanEntry
+    rank: int = 0
+    tower: bool = False
+
+    @property
+    def key(self) -> PlanKey:
+        return self.entry.key
+
+    @property
+    def plan(self) -> Plan:
+        plan = self._stored_plan
+        if plan.outputs:
+            return plan
+        if self.tower:
+            return migration.tower_with_signature(plan, self.artifact, self.key.dtype)
+        return migration.decoder_with_signature(plan, self.artifact, self.path(PLAN_FILE), self.key.dtype)
+
+    def cuda_program(self) -> Program:
+        if self.tower and not self._stored_plan.outputs:
+            return migration.tower_program(self.artifact, self.path(PROGRAM_FILE))
+        return self.record(Program, PROGRAM_FILE)
+
+    def path(self, file: str, key: PlanKey | None = None) -> str:
+        """Where the file lies in the artifact; given `key`, where it would for that plan."""
+        key = key or self.key
+        return key.tower_path(file) if self.tower else key.find(file, self.rank, self.artifact.manifest.files)
+
+    def holds(self, file: str) -> bool:
+        return self.path(file) in self.artifact.manifest.files
+
+    def read(self, file: str) -> bytes:
+        return self.artifact.read(self.path(file))
+
+    def record(self, kind: type[serde.Record], file: str) -> serde.Record:
+        return self.artifact.record(kind, self.path(file))
+
+    def weight(self, binding: Binding, device: torch.device) -> Tensor:
+        """This rank's part of a weight, repacked on the device as the plan takes it."""
+        sources = (self.shard.tensor(name, self.artifact.tensor).to(device) for name in binding.sources)
+        return LAYOUTS[binding.layout](DTYPES[self.key.dtype], *sources).contiguous()
+
+    @functools.cached_property
+    def shard(self) -> RankShard:
+        name = shard_plan_file(self.key.tp)
+        if self.tower or (self.key.tp == 1 and name not in self.artifact.manifest.files):
+            return RankShard()
+        return self.artifact.record(ShardPlan, name).ranks[self.rank]
+
+    @functools.cached_property
+    def _stored_plan(self) -> Plan:
+        return self.record(Plan, PLAN_FILE)

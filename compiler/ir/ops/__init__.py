@@ -1,0 +1,40 @@
+"""The IR's ops. Importing this package registers them all by name."""
+
+from lmkiln.compiler.ir.ops.attention import Attention, PagedAttention, Rotary, TileAttention
+from lmkiln.compiler.ir.ops.base import Composite, Op
+from lmkiln.compiler.ir.ops.basic import GELU, GLU, Add, Concat, Gather, GatherShard, Permute, Scale, Split
+from lmkiln.compiler.ir.ops.collective import AllGather, AllReduce, Collective
+from lmkiln.compiler.ir.ops.linear import GatedLinear, Linear
+from lmkiln.compiler.ir.ops.norm import AddRMSNorm, LayerNorm, RMSNorm
+from lmkiln.compiler.ir.ops.vision import AddPositions, Patches, PixelShuffle, ScaledAdd, Splice
+
+__all__ = [
+    "GELU",
+    "GLU",
+    "Add",
+    "AddPositions",
+    "AddRMSNorm",
+    "AllGather",
+    "AllReduce",
+    "Attention",
+    "Collective",
+    "Composite",
+    "Concat",
+    "GatedLinear",
+    "Gather",
+    "GatherShard",
+    "LayerNorm",
+    "Linear",
+    "Op",
+    "PagedAttention",
+    "Patches",
+    "Permute",
+    "PixelShuffle",
+    "RMSNorm",
+    "Rotary",
+    "Scale",
+    "ScaledAdd",
+    "Splice",
+    "Split",
+    "TileAttention",
+]

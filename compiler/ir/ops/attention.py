@@ -1,0 +1,189 @@
+"""Attention, and the rotary embedding."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmkiln.artifacts.attention import KV_BITS, AttentionSpec
+from lmkiln.artifacts.plans import Cache
+from lmkiln.artifacts.sharding import Slice
+from lmkiln.compiler.ir.kv import mixing_matrix, round_heads
+from lmkiln.compiler.ir.ops.base import Columns, Composite, Op, Shape, Shapes, ShardedOp, Tensors, require
+from lmkiln.compiler.ir.ops.basic import Split
+from lmkiln.compiler.ir.ops.norm import RMSNorm
+from lmkiln.compiler.ir.sharding import share_heads, shifted, spans_of
+
+
+@dataclass(frozen=True)
+class Attention(Composite):
+    """Everything between a decoder layer's QKV projection and its output projection."""
+
+    spec: AttentionSpec
+
+    @property
+    def label(self) -> str:
+        return "RotaryPagedAttention"
+
+    @property
+    def state(self) -> Mapping[int, Cache]:
+        return {1: _cache_of(self.spec)}
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.spec.kv_bits < 16
+
+    def compose(
+        self,
+        apply: Any,
+        qkv: Any,
+        cache: Any,
+        positions: Any,
+        query_starts: Any,
+        page_table: Any,
+        q_gain: Any = None,
+        k_gain: Any = None,
+    ) -> Any:
+        spec = self.spec
+
+        def prepare(x: Any, gain: Any) -> Any:
+            if spec.norm_epsilon is not None:
+                [x] = apply(RMSNorm(spec.norm_epsilon), x, gain)
+            return apply(Rotary(spec), x, positions)[0] if spec.frequencies else x
+
+        q, k, v = apply(Split(spec.widths), qkv)
+        q, k = prepare(q, q_gain), prepare(k, k_gain)
+        return apply(PagedAttention(spec), q, k, v, cache, positions, query_starts, page_table)
+
+    def shard_for(self, inputs: Shapes, degree: int, wanted: Columns | None) -> list[ShardedOp]:
+        """By heads. A KV head is repeated on each rank that has one of its query heads."""
+        spec, (q_width, k_width, _), shards = self.spec, self.spec.widths, []
+        for share in share_heads(spec.heads, spec.kv_heads, degree):
+            queries, keys = spans_of(share.queries, spec.head_dim), spans_of(share.kv_heads, spec.head_dim)
+            qkv = Slice(1, (*queries, *shifted(keys, q_width), *shifted(keys, q_width + k_width)))
+            op = Attention(replace(spec, heads=len(share.queries), kv_heads=len(share.kv_heads)))
+            shards.append(ShardedOp(op, {0: qkv, 1: Slice(2, spans_of(share.kv_heads, 1))}, queries))
+        return shards
+
+    def shard_limit(self, inputs: Shapes) -> tuple[int, str]:
+        return self.spec.heads, "query heads"
+
+
+@dataclass(frozen=True)
+class Rotary(Op):
+    """The rotary embedding that the spec describes, on queries or on keys."""
+
+    spec: AttentionSpec
+
+    @property
+    def frequencies(self) -> tuple[float, ...]:
+        """One for each column of half a head; 0 for those that do not rotate."""
+        return self._padded(self.spec.frequencies, 0.0)
+
+    @property
+    def scales(self) -> tuple[float, ...]:
+        """Of the cosines and sines of those columns."""
+        return self._padded([self.spec.rotary_scale] * len(self.spec.frequencies), 1.0)
+
+    def shapes(self, x: Shape, positions: Shape) -> Shapes:
+        require(x[1] % self.spec.head_dim == 0, "heads must divide the width")
+        require(2 * len(self.spec.frequencies) <= self.spec.head_dim, "each frequency must have two columns")
+        require(positions == x[:1], "each token must have a position")
+        return (x,)
+
+    def reference(self, x: Tensor, positions: Tensor) -> Tensors:
+        angles, scales = positions[:, None, None].float() * x.new_tensor(self.frequencies), x.new_tensor(self.scales)
+        cos, sin = scales * angles.cos(), scales * angles.sin()
+        first, second = x.unflatten(1, (-1, self.spec.head_dim)).chunk(2, dim=-1)
+        return (torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).flatten(1),)
+
+    def _padded(self, values: Sequence[float], filler: float) -> tuple[float, ...]:
+        return (*values, *[filler] * (self.spec.head_dim // 2 - len(values)))
+
+
+@dataclass(frozen=True)
+class PagedAttention(Op):
+    """Stores k and v in `cache`, in place, then attends causally over each sequence's pages.
+
+    The cache is [pages, 2, kv_heads, page_size, head_dim]. Query head h reads KV head h // (heads / kv_heads). Below 16
+    bits, keys and values are rounded as `lmkiln.compiler.ir.kv` says, a step's own too.
+    """
+
+    spec: AttentionSpec
+
+    @property
+    def state(self) -> Mapping[int, Cache]:
+        return {3: _cache_of(self.spec)}
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.spec.kv_bits < 16
+
+    def shapes(
+        self, q: Shape, k: Shape, v: Shape, cache: Shape, positions: Shape, query_starts: Shape, page_table: Shape
+    ) -> Shapes:
+        spec = self.spec
+        require((q, k, v) == tuple((q[0], width) for width in spec.widths), "q, k and v must have the spec's widths")
+        require((cache[2], cache[4]) == (spec.kv_heads, spec.head_dim), "the cache must have the spec's heads")
+        require(spec.heads % spec.kv_heads == 0, "each KV head must serve a whole number of query heads")
+        require(spec.kv_bits in KV_BITS, "the cache must have 16, 8 or 4 bits")
+        return (q,)
+
+    def reference(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Tensor,
+        positions: Tensor,
+        query_starts: Tensor,
+        page_table: Tensor,
+    ) -> Tensors:
+        page_size, head_dim = cache.shape[3:]
+        q, k, v = (x.unflatten(1, (-1, head_dim)) for x in (q, k, v))
+        if self.spec.kv_bits < 16:
+            mix = mixing_matrix(head_dim).to(q.device)
+            q, k, v = q @ mix, round_heads(k @ mix, self.spec.kv_bits), round_heads(v, self.spec.kv_bits)
+        starts = query_starts.tolist()
+        outputs = []
+        for pages, start, end in zip(page_table, starts[:-1], starts[1:], strict=True):
+            new = positions[start:end]
+            cache[pages[new // page_size], :, :, new % page_size] = torch.stack([k[start:end], v[start:end]], dim=1)
+            seen = torch.arange(int(new[-1]) + 1, device=q.device)
+            keys, values = cache[pages[seen // page_size], :, :, seen % page_size].permute(1, 2, 0, 3)[:, None]
+            queries = q[start:end].transpose(0, 1)[None]
+            age = new[:, None] - seen
+            visible = (age >= 0) & (age < (self.spec.window or len(seen)))
+            attended = F.scaled_dot_product_attention(
+                queries, keys, values, visible, scale=self.spec.scale, enable_gqa=True
+            )
+            outputs.append(attended[0].transpose(0, 1).flatten(1))
+        return (torch.cat(outputs),)
+
+
+@dataclass(frozen=True)
+class TileAttention(Op):
+    """A vision tower's attention: each of a tile's `length` rows attends to all of them, with no cache."""
+
+    heads: int
+    length: int
+
+    def shapes(self, q: Shape, k: Shape, v: Shape) -> Shapes:
+        require(q == k == v and q[1] % self.heads == 0, "heads must divide the one width of q, k and v")
+        return (q,)
+
+    def reference(self, q: Tensor, k: Tensor, v: Tensor) -> Tensors:
+        tiles = zip(*(x.reshape(-1, self.length, self.heads, x.shape[1] // self.heads) for x in (q, k, v)), strict=True)
+        outputs = []
+        for queries, keys, values in tiles:  # one at a time, since a tile's scores are large
+            scores = torch.einsum("qhd,khd->hqk", queries, keys) / math.sqrt(keys.shape[-1])
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1))
+        return (torch.cat(outputs),)
+
+
+def _cache_of(spec: AttentionSpec) -> Cache:
+    return Cache(spec.kv_heads, spec.head_dim, window=spec.window)

@@ -1,0 +1,198 @@
+// Attention for one new token per sequence, with its norms, rotation and cache write.
+// The grid is (KV_HEADS * HEAD_BLOCKS, sequences, splits).
+//
+// The query heads of a group are the rows of one tensor-core tile, so a KV head is read once for all of them. The
+// context is divided among up to `splits` blocks by pages, and among a block's warps by slices.
+#pragma once
+#include "attention/flash.cuh"
+
+template <typename Config>
+struct AttentionDecode : Flash<Config> {
+  using Base = Flash<Config>;
+  using Base::WARPS, Base::STAGES, Base::SHARED_BYTES, Base::HEADS, Base::HEAD_DIM, Base::GROUP, Base::ATTEND_IN_BF16,
+      Base::load_gain, Base::PAGE, Base::copy_row, Base::NO_SCORE, Base::window_start;
+  using typename Base::Head, typename Base::QkvRow, typename Base::SpreadHead, typename Base::Rotation,
+      typename Base::Slab, typename Base::Page, typename Base::SharedRow, typename Base::SharedHead;
+
+  static constexpr int THREADS = 32 * WARPS;
+  static constexpr int SLICE = 16;  // keys
+  static constexpr int HEAD_BLOCKS = ceil_div(GROUP, 16);
+  static constexpr int BLOCK_HEADS = GROUP < 16 ? GROUP : 16;
+  static constexpr int HALVES = ceil_div(BLOCK_HEADS, 8);
+
+  using Decoding = typename Base::template Attention<1, HALVES>;
+
+  struct Stage {
+    SharedRow keys[SLICE], values[SLICE];
+  };
+
+  // One head's attention over part of the context, not yet divided by `total`.
+  struct alignas(16) Partial {
+    float weighted[HEAD_DIM];
+    float peak, total;
+  };
+
+  struct Shared {
+    SharedHead queries[16];
+    SharedRow new_key, new_value;
+    union {
+      Stage stages[WARPS][STAGES];
+      Partial partials[WARPS][BLOCK_HEADS];
+    };
+  };
+  static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+  // Four columns of one head, merged over several parts of the context.
+  struct Merged {
+    float4 weighted = {};
+    float peak = NO_SCORE, total = 0;
+
+    // All of a BATCH's loads are in flight together.
+    template <int BATCH>
+    INLINE void add(const Partial (*parts)[BLOCK_HEADS], int count, int head, int column) {
+      for (int first = 0; first < count; first += BATCH) {
+        Merged loaded[BATCH];
+        UNROLL for (int i = 0; i < BATCH; ++i)
+          if (const Partial& part = parts[first + i][head]; first + i < count)
+            loaded[i] = {*reinterpret_cast<const float4*>(&part.weighted[column]), part.peak, part.total};
+        float top = peak;
+        UNROLL for (int i = 0; i < BATCH; ++i) top = fmaxf(top, loaded[i].peak);
+        Merged sum{{}, top, 0};
+        sum.add_below_peak(*this);
+        UNROLL for (int i = 0; i < BATCH; ++i) sum.add_below_peak(loaded[i]);
+        *this = sum;
+      }
+    }
+
+    INLINE void add_below_peak(const Merged& other) {
+      const float share = fast_exp2(other.peak - peak);
+      total += share * other.total;
+      weighted = {weighted.x + share * other.weighted.x, weighted.y + share * other.weighted.y,
+                  weighted.z + share * other.weighted.z, weighted.w + share * other.weighted.w};
+    }
+
+    INLINE void store(Partial& part, int column) const {
+      *reinterpret_cast<float4*>(&part.weighted[column]) = weighted;
+      if (column == 0) part.peak = peak, part.total = total;
+    }
+
+    INLINE void store(Head& out, int column) const {
+      const float scale = __fdividef(1, total);
+      reinterpret_cast<uint2*>(&out)[column / 4] = {to_pair(weighted.x * scale, weighted.y * scale),
+                                                    to_pair(weighted.z * scale, weighted.w * scale)};
+    }
+  };
+
+  // Merges the warps' results, then the splits', and stores them.
+  static INLINE void finish(const Decoding& attention, Shared& shared, Workspace* workspace, Head* out, int heads,
+                     int splits) {
+    const int lane = threadIdx.x % 32;
+    __syncthreads();  // the partial results take the stages' memory
+    UNROLL for (int half = 0; half < HALVES; ++half) {
+      const float total = attention.total(0, half);
+      if (const int head = 8 * half + lane / 4; head < heads) {
+        Partial& part = shared.partials[threadIdx.x / 32][head];
+        UNROLL for (int i = 0; i < HEAD_DIM / 8; ++i) {
+          const float* pair = &attention.weighted[0][i][2 * half];
+          *reinterpret_cast<float2*>(&part.weighted[8 * i + 2 * (lane % 4)]) = {pair[0], pair[1]};
+        }
+        if (lane % 4 == 0) part.peak = attention.peaks[0][half], part.total = total;
+      }
+    }
+    __syncthreads();
+
+    const int team = blockIdx.y * gridDim.x + blockIdx.x;
+    const auto exchange = reinterpret_cast<Partial(*)[BLOCK_HEADS]>(workspace->partials) + team * gridDim.z;
+    const auto for_each_quad = [&](auto action) {
+      for (unsigned i = 4 * threadIdx.x; i < heads * HEAD_DIM; i += 4 * THREADS) action(i / HEAD_DIM, i % HEAD_DIM);
+    };
+    for_each_quad([&](int head, int column) {
+      Merged merged;
+      merged.template add<WARPS>(shared.partials, WARPS, head, column);
+      if (splits == 1) merged.store(out[head], column);
+      else merged.store(exchange[blockIdx.z][head], column);
+    });
+    if (splits == 1 || !last_to_arrive(&workspace->arrivals[team], splits)) return;
+    for_each_quad([&](int head, int column) {
+      Merged merged;
+      merged.template add<12>(exchange, splits, head, column);
+      merged.store(out[head], column);
+    });
+  }
+
+  static INLINE void run(const QkvRow* qkv, Page* cache, const int* positions, const int* page_table,
+                         const Head* q_gain, const Head* k_gain, Head* out, Workspace* workspace,
+                         int table_width) {
+    Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+    const int warp = threadIdx.x / 32, sequence = blockIdx.y;
+    const int kv_head = blockIdx.x / HEAD_BLOCKS, head_block = blockIdx.x % HEAD_BLOCKS;
+    const int first_head = kv_head * GROUP + 16 * head_block, heads = min(16, GROUP - 16 * head_block);
+    const int* pages = page_table + sequence * table_width;
+    start_next_kernel();
+
+    const int position = positions[sequence], start = window_start(position) / PAGE * PAGE;
+    const int share = PAGE * ceil_div((position - start) / PAGE + 1, gridDim.z), splits = (position - start) / share + 1;
+    if (blockIdx.z >= splits) return;
+    const int block_key = start + blockIdx.z * share;
+    const int first_key = block_key + warp * SLICE, end_key = min(block_key + share, position + 1);
+    const bool has_new_token = blockIdx.z == splits - 1;
+
+    // Earlier tokens were cached by earlier steps, so the pipeline fills with them while earlier kernels still run.
+    const auto copy_slice = [&](Stage& stage, int key) {
+      if (key < end_key) {
+        Page& page = cache[pages[key / PAGE]];
+        Base::template copy_rows<SLICE, 32>(stage.keys, page.keys[kv_head], key % PAGE, position - key);
+        Base::template copy_rows<SLICE, 32>(stage.values, page.values[kv_head], key % PAGE, position - key);
+      }
+      commit_copies();
+    };
+    UNROLL for (int i = 0; i < STAGES; ++i) copy_slice(shared.stages[warp][i], first_key + i * WARPS * SLICE);
+    for (int head = heads + warp; head < 16; head += WARPS) SpreadHead().store(shared.queries[head]);
+    const Rotation rotation(position);
+    const SpreadHead q_factors = load_gain(q_gain), k_factors = load_gain(k_gain);
+    Page& last_page = cache[pages[position / PAGE]];
+    wait_for_earlier_kernels();
+
+    constexpr int WARP_HEADS = ceil_div(BLOCK_HEADS, WARPS);
+    const bool brings_new_token = has_new_token && warp == WARPS - 1;
+    SpreadHead queries[WARP_HEADS], key, value;
+    UNROLL for (int i = 0; i < WARP_HEADS; ++i)
+      if (const int head = i * WARPS + warp; head < heads) queries[i].load(qkv[sequence].q[first_head + head]);
+    if (brings_new_token) {
+      key.load(qkv[sequence].k[kv_head]), value.load(qkv[sequence].v[kv_head]);
+      rotation.apply(key, k_factors);
+      Base::template store_row<ATTEND_IN_BF16>(key, shared.new_key, shared.new_key.grid);
+      Base::template store_row<BFLOAT16>(value, shared.new_value, shared.new_value.grid);
+    }
+    UNROLL for (int i = 0; i < WARP_HEADS; ++i)
+      if (const int head = i * WARPS + warp; head < heads) {
+        rotation.apply(queries[i], q_factors);
+        queries[i].store(shared.queries[head]);
+      }
+    __syncthreads();
+    if (brings_new_token && head_block == 0) {
+      Slab &keys = last_page.keys[kv_head], &values = last_page.values[kv_head];
+      copy_row(keys.rows()[position % PAGE], keys.grids()[position % PAGE], shared.new_key);
+      copy_row(values.rows()[position % PAGE], values.grids()[position % PAGE], shared.new_value);
+    }
+
+    Decoding attention;
+    _Pragma("unroll 1") for (int at = first_key, slot = 0; at < end_key; at += WARPS * SLICE) {
+      Stage& stage = shared.stages[warp][slot];
+      wait_for_copies<STAGES - 1>();
+      __syncwarp();
+      const bool last = position - at < SLICE;
+      if (last) {  // the new token joins its slice here, sparing a trip through the cache
+        copy_row(stage.keys[position - at], stage.keys[position - at].grid, shared.new_key);
+        copy_row(stage.values[position - at], stage.values[position - at].grid, shared.new_value);
+        __syncwarp();
+      }
+      const auto visible = [&](int, int) { return position - at + 1; };
+      attention.template attend<SLICE>(shared.queries, stage.keys, stage.values, last || at < window_start(position), visible);
+      __syncwarp();
+      copy_slice(stage, at + STAGES * WARPS * SLICE);
+      slot = slot + 1 == STAGES ? 0 : slot + 1;
+    }
+    finish(attention, shared, workspace, out + sequence * HEADS + first_head, heads, splits);
+  }
+};

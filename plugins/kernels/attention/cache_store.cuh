@@ -1,0 +1,30 @@
+// Normalises and turns each new token's keys, and writes them and its values to the cache. One block per token.
+#pragma once
+#include "attention/kv_cache.cuh"
+
+template <typename Config>
+struct CacheStore : KvCache<Config> {
+  using Base = KvCache<Config>;
+  using Base::WARPS, Base::KV_HEADS, Base::ATTEND_IN_BF16, Base::load_gain, Base::PAGE;
+  using typename Base::Head, typename Base::QkvRow, typename Base::SpreadHead, typename Base::Rotation,
+      typename Base::Page;
+
+  static INLINE void run(const QkvRow* qkv, Page* cache, const int* positions, const int* query_starts,
+                         const int* page_table, const Head* k_gain, int sequences, int table_width) {
+    start_next_kernel();
+    const int token = blockIdx.x, position = positions[token], slot = position % PAGE;
+    const int sequence = find_sequence(sequences, token, [&](int i) { return query_starts[i]; });
+    Page& page = cache[page_table[sequence * table_width + position / PAGE]];
+    const Rotation rotation(position);
+    const SpreadHead factors = load_gain(k_gain);
+    wait_for_earlier_kernels();
+
+    for (int head = threadIdx.x / 32; head < KV_HEADS; head += WARPS) {
+      SpreadHead key, value;
+      key.load(qkv[token].k[head]), value.load(qkv[token].v[head]);
+      rotation.apply(key, factors);
+      Base::template store_row<ATTEND_IN_BF16>(key, page.keys[head].rows()[slot], page.keys[head].grids()[slot]);
+      Base::template store_row<BFLOAT16>(value, page.values[head].rows()[slot], page.values[head].grids()[slot]);
+    }
+  }
+};

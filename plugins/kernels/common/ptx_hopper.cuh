@@ -1,0 +1,132 @@
+// Wrappers for what only sm_90a has: TMA (the tensor memory accelerator), clusters and warpgroup matrix products.
+#pragma once
+#include "common/ptx.cuh"
+
+// Barriers in shared memory that count arrivals and bytes
+
+using Barrier = unsigned long long;
+
+INLINE void barrier_init(Barrier* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+// TMA and `wgmma` see what this thread wrote to shared memory only after this.
+INLINE void show_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+INLINE void barrier_arrive(Barrier* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+INLINE void barrier_arrive_expecting(Barrier* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
+}
+
+// Waits for the end of the phase of that parity. A new barrier counts as just past an odd one.
+INLINE void barrier_wait(Barrier* barrier, int parity) {
+  asm volatile(
+      "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}" ::"r"(
+          shared_address(barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+// TMA
+
+struct alignas(64) TensorMap {
+  char opaque[128];
+};
+
+INLINE void prefetch_tensor_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+INLINE void copy_bulk(void* destination, const void* source, int bytes, Barrier* barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(destination)),
+               "l"(source), "r"(bytes), "r"(shared_address(barrier))
+               : "memory");
+}
+
+// One box of a matrix, 128 bytes wide and swizzled. What lies outside the matrix arrives as zeros.
+INLINE void copy_box(void* destination, const TensorMap* map, int column, int row, Barrier* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          shared_address(destination)),
+      "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier))
+      : "memory");
+}
+
+// Clusters
+
+// A barrier for all the threads of a cluster that have not exited.
+INLINE void cluster_barrier() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// What another block of the cluster holds at this place in its shared memory.
+INLINE float4 load_from_peer(const void* local, int block) {
+  float4 value;
+  asm volatile("{.reg .u32 peer; mapa.shared::cluster.u32 peer, %4, %5;"
+               " ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [peer];}"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "r"(shared_address(local)), "r"(block));
+  return value;
+}
+
+// Warpgroups
+
+template <int REGISTERS>
+INLINE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+INLINE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+enum Start { REPLACE, ADD };
+
+// The instruction names every accumulator, and C++ cannot loop inside an `asm` statement. So `codegen.py` spells out
+// each size that a kernel needs, with DEFINE_WGMMA.
+template <Operand OPERAND, int COLUMNS>
+struct WgmmaInstruction;
+
+#define DEFINE_WGMMA(operand, columns, instruction, ...)                                                     \
+  template <>                                                                                                \
+  struct WgmmaInstruction<operand, columns> {                                                                \
+    template <int ADDS, int TRANSPOSES, typename Sums>                                                       \
+    static INLINE void start(Sums& c, const Pair (&a)[4], unsigned long long b) {                            \
+      asm volatile("wgmma.mma_async.sync.aligned." instruction                                               \
+                   : __VA_ARGS__                                                                             \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(ADDS), "n"(TRANSPOSES));        \
+    }                                                                                                        \
+  };
+
+// Starts c[64 x 8 * COLUMN_TILES] += a[64 x 16] * b. Each warp holds 16 rows of a and c, laid out as for `mma`.
+// b is 16 columns of a box that `copy_box` brought, transposed. With 8-bit operands, each scalar is two of them.
+// With BOXES_APART, in bytes, b is instead 16 rows of such boxes side by side, as they lie.
+template <Operand OPERAND, Start START = ADD, int BOXES_APART = 0, typename Sum, int COLUMN_TILES>
+INLINE void wgmma(Sum (&c)[COLUMN_TILES][4], const Pair (&a)[4], const void* b) {
+  constexpr unsigned long long SWIZZLE_128 = 1ull << 62, EIGHT_ROWS_APART = (1024ull >> 4) << 32;
+  constexpr unsigned long long LAYOUT = SWIZZLE_128 | EIGHT_ROWS_APART | (BOXES_APART >> 4) << 16;
+  using Instruction = WgmmaInstruction<OPERAND, 8 * COLUMN_TILES>;
+  Instruction::template start<START, (BOXES_APART > 0)>(c, a, LAYOUT | (shared_address(b) & 0x3ffff) >> 4);
+}
+
+// Orders register writes before the products that follow.
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+INLINE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving this register's reads and writes across the calls above.
+INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+INLINE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+INLINE void pin(Pair& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <typename Element, int COUNT>
+INLINE void pin(Element (&array)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) pin(array[i]);
+}

@@ -1,0 +1,24 @@
+// out = activation(first half of x) * second half, for a linear that did not do so itself. The grid is (rows, pieces).
+#pragma once
+#include "common/common.cuh"
+
+template <typename Config>
+struct GluRows : Config {
+  using Config::WIDTH, Config::THREADS, Config::GATE;
+
+  static INLINE void run(const Vector* x, Vector* out) {
+    constexpr long long VECTORS = WIDTH / 8;
+    start_next_kernel();
+    wait_for_earlier_kernels();
+    const int column = blockIdx.y * THREADS + threadIdx.x;
+    if (column >= VECTORS) return;
+    const Vector* row = x + 2 * VECTORS * blockIdx.x;
+    const Vector gates = row[column], ups = row[VECTORS + column];
+    Vector result;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float2 gate = to_floats(gates.pairs[i]), up = to_floats(ups.pairs[i]);
+      result.pairs[i] = to_pair(glu<GATE>(gate.x, up.x), glu<GATE>(gate.y, up.y));
+    }
+    out[VECTORS * blockIdx.x + column] = result;
+  }
+};

@@ -1,0 +1,57 @@
+"""Which session and which executor run each kind of plan, and which features this runtime has."""
+
+import importlib
+from typing import Any
+
+from lmkiln.artifacts import plans
+from lmkiln.artifacts.formats import LAYOUTS
+from lmkiln.artifacts.manifest import PlanEntry
+from lmkiln.artifacts.plan_files import PlanFiles
+from lmkiln.artifacts.reader import Artifact
+from lmkiln.plugins.distributed.communicator import Communicator
+from lmkiln.plugins.ops.torch_ops import TORCH_OPS
+from lmkiln.runtime.executors.base import Executor, Limits
+from lmkiln.runtime.sessions.base import Session
+
+# In order of preference. Each module is imported only when a plan needs it.
+KINDS = {
+    "cuda": ("cuda.CudaSession", "cuda_graphs.GraphedExecutor"),
+    "tensorrt": ("tensorrt.PluginSession", "cuda_graphs.GraphedExecutor"),
+    "tensorrt-noplugins": ("tensorrt.PluginFreeSession", "standard.StandardExecutor"),
+    "ascend": ("ascend.session.AscendSession", "ascend.AscendExecutor"),
+    "onnx": ("onnx.OnnxSession", "standard.StandardExecutor"),
+}
+
+_INPUTS = (
+    *(plans.TOKEN_IDS, plans.POSITIONS, plans.QUERY_STARTS, plans.PAGE_TABLE, plans.LOGIT_ROWS),
+    *(plans.IMAGE_FEATURES, plans.IMAGE_MASK, plans.PIXELS),
+)
+KNOWN_FEATURES = {
+    plans.PAGED_KV,
+    *(f"input:{name}" for name in _INPUTS),
+    *(f"layout:{name}" for name in LAYOUTS),
+    *(f"call:{name}" for name in (*TORCH_OPS, plans.ALL_REDUCE, plans.ALL_GATHER)),
+}
+
+
+def unsupported_reason(entry: PlanEntry) -> str | None:
+    """Why this machine cannot run that plan, if it cannot."""
+    if entry.key.kind not in KINDS:
+        return "it needs a newer lmkiln"
+    if unknown := sorted(set(entry.requires) - KNOWN_FEATURES):
+        return f"it needs a newer lmkiln, for {', '.join(unknown)}"
+    return _class("sessions", KINDS[entry.key.kind][0]).unsupported_reason(entry)
+
+
+def open_session(files: PlanFiles, group: Communicator | None = None) -> Session:
+    return _class("sessions", KINDS[files.key.kind][0])(files, group)
+
+
+def open_executor(artifact: Artifact, entry: PlanEntry, limits: Limits, group: Communicator | None) -> Executor:
+    session = open_session(PlanFiles(artifact, entry, group.rank if group else 0), group)
+    return _class("executors", KINDS[entry.key.kind][1])(session, limits)
+
+
+def _class(package: str, path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"lmkiln.runtime.{package}.{module}"), name)

@@ -1,0 +1,60 @@
+"""Runs a `cuda` plan: a list of calls to our kernels, to torch ops such as cuBLAS, and to the other ranks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lmkiln.artifacts.manifest import PlanEntry
+from lmkiln.artifacts.plan_files import PlanFiles
+from lmkiln.artifacts.plans import ALL_GATHER, ALL_REDUCE
+from lmkiln.artifacts.programs.cuda import ROWS, Call
+from lmkiln.plugins.cuda import driver
+from lmkiln.plugins.cuda.architectures import gpu_unsupported_reason
+from lmkiln.plugins.cuda.launcher import Launcher
+from lmkiln.plugins.distributed.communicator import Communicator
+from lmkiln.plugins.ops.torch_ops import TORCH_OPS
+from lmkiln.runtime.sessions.base import KernelSession, NamedTensors
+
+
+class CudaSession(KernelSession):
+    def __init__(self, files: PlanFiles, group: Communicator | None = None) -> None:
+        super().__init__(files, group)
+        program = files.cuda_program()
+        self._calls = program.calls
+        self._last_reader = {name: call for call in program.calls for name in call.inputs}
+        self._launchers = {name: Launcher(routine, files.read) for name, routine in program.routines.items()}
+        self._resident = dict(self.load_weights(self.device))
+        workspace_bytes = max((routine.workspace_bytes for routine in program.routines.values()), default=0)
+        self._workspace = torch.zeros(-(-workspace_bytes // self.dtype.itemsize), dtype=self.dtype, device=self.device)
+
+    @staticmethod
+    def unsupported_reason(entry: PlanEntry) -> str | None:
+        return gpu_unsupported_reason(entry.key.arch, nvrtc=entry.built_with.get("nvrtc"))
+
+    def attach_state(self, pools: NamedTensors) -> None:
+        self._resident |= pools
+
+    def run(self, inputs: NamedTensors, rows: int) -> NamedTensors:
+        values, stream = self._resident | inputs, driver.current_stream()
+        for call in self._calls:
+            outputs = self._call(call, [values[name] for name in call.inputs], stream)
+            values.update(zip(call.outputs, outputs, strict=True))
+            for name in call.inputs:  # frees activations for torch's allocator to hand out again
+                if self._last_reader[name] is call:
+                    values.pop(name, None)
+        return {name: values[name] for name in self.plan.outputs}
+
+    def _call(self, call: Call, inputs: list[Tensor], stream: int) -> Sequence[Tensor]:
+        if launcher := self._launchers.get(call.routine):
+            inputs[0] = inputs[0].contiguous()  # torch's split gives views
+            sizes = launcher.sizes([x.shape for x in inputs])
+            outputs = [self._workspace.new_empty(sizes[ROWS], width) for width in launcher.routine.outputs.values()]
+            launcher.run([x.data_ptr() for x in (*inputs, *outputs)], sizes, self._workspace.data_ptr(), stream)
+            return outputs
+        if self.group and call.routine == ALL_REDUCE:
+            return [self.group.all_reduce(inputs[0])]
+        if self.group and call.routine == ALL_GATHER:
+            return [self.group.all_gather(inputs[0], call.widths)]
+        result = TORCH_OPS[call.routine](*inputs, **call.attributes)
+        return result if isinstance(result, tuple) else [result.to(self.dtype)]
