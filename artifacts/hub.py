@@ -68,21 +68,21 @@ def complete(snapshot: Path, name: str, sizes: Mapping[str, int]) -> None:
 def hub_failures(name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
-    except hub_errors.HFValidationError:
+    except hub_errors.HFValidationError as error:
         if "://" in name:
-            raise UsageError(f"{name} is a URL. Name a model on the hub as owner/name.") from None
-        raise UsageError(f"The folder {name} does not exist.") from None
-    except hub_errors.GatedRepoError:
-        raise UsageError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
-    except hub_errors.RepositoryNotFoundError:
+            raise UsageError(f"{name} is a URL. Name a model on the hub as owner/name.") from error
+        raise UsageError(f"The folder {name} does not exist.") from error
+    except hub_errors.GatedRepoError as error:
+        raise UsageError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
+    except hub_errors.RepositoryNotFoundError as error:
         raise UsageError(
             f"{name} is neither a folder nor a model that the hub shows to you. For a private one, run `hf auth login`."
-        ) from None
-    except hub_errors.RevisionNotFoundError:
-        raise UsageError(f"{name} has no branch, tag or commit {revision}.") from None
+        ) from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise UsageError(f"{name} has no branch, tag or commit {revision}.") from error
     except Exception as error:  # the client lets those of its HTTP library through, and has changed that library
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise UsageError(f"{name} is not a folder, and could not be fetched from the hub: {reason}") from None
+        raise UsageError(f"{name} is not a folder, and could not be fetched from the hub: {reason}") from error
 
 
 def _repository(given: str) -> re.Match[str] | None:

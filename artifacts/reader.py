@@ -111,7 +111,7 @@ class Artifact:
                 raise CheckError(f"{path} has {size:,} bytes and should have {expected:,}. Copy or compile it again.")
             yield path
         except OSError as error:
-            raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+            raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
 
     def _require(self, name: str, matches: bool, where: str = "") -> None:
         if not matches:

@@ -19,9 +19,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
-        raise UsageError(f"{path} is not valid JSON: {error}.") from None
+        raise UsageError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} should hold a JSON object, not a {type(content).__name__}.")
     return content

@@ -16,8 +16,8 @@ from benchmarks import peers
 from benchmarks.models import MODELS
 from lmkiln.plugins.cuda.architectures import local_gpu
 from lmkiln.plugins.cuda.timing import replay_us
+from lmkiln.runtime.bench import time_decode, time_prefill
 from lmkiln.runtime.loader import load_model
-from lmkiln.runtime.timing import time_decode, time_prefill
 
 BATCHES = (1, 16, 64, 256)
 PREFILL = 2048

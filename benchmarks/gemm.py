@@ -15,7 +15,7 @@ from lmkiln.plugins.cuda.timing import copies_to_defeat_l2, replay_us
 from lmkiln.plugins.ops.autotune import StandaloneLinear, random_weights
 from lmkiln.plugins.ops.gemm import gemm
 from lmkiln.plugins.ops.gemm_configs import GemmShape
-from lmkiln.runtime.bandwidth import measure_bandwidth
+from lmkiln.runtime.bench import measure_bandwidth
 
 ROWS = (1, 16, 64, 256, 2048)
 

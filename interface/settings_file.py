@@ -8,13 +8,12 @@ import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from lmkiln.errors import UsageError
 from lmkiln.options import QUANTISER_SETTINGS, CompileOptions
 
 _KINDS = {"model": Path, "output": Path, **typing.get_type_hints(CompileOptions)}
-_WORDS = {str: "text in quotes", int: "a whole number", bool: "true or false"}
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,11 @@ def read_settings(file: Path) -> dict[str, Any]:
         content = file.read_bytes()
         table = tomllib.loads(content.decode(json.detect_encoding(content)))
     except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{file} is not UTF-8 text.") from None
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{file} is not UTF-8 text.") from error
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{file} is not valid TOML: {error}.") from None
+        raise UsageError(f"{file} is not valid TOML: {error}.") from error
 
     settings: dict[str, Any] = {}
     for key, value in table.items():
@@ -68,13 +67,18 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 
 def _checked(file: Path, key: str, value: Any, kind: Any) -> Any:
+    from pydantic import Field, TypeAdapter, ValidationError
+
     repeats, element = typing.get_origin(kind) is tuple, (typing.get_args(kind) or [kind])[0]
-    element = str if element is Path else element
-    items = value if repeats and isinstance(value, list) else [value]
-    if not items or any(type(item) is not element or item == "" for item in items):
-        wanted = _WORDS[element] + (", or a list of such" if repeats else "")
-        raise UsageError(f"In {file}, {key} must be {wanted}, not {json.dumps(value, default=str)}.")
-    return value
+    text = Annotated[str, Field(min_length=1)], "text in quotes"
+    written: Any
+    written, wanted = {int: (int, "a whole number"), bool: (bool, "true or false")}.get(element, text)
+    if repeats:
+        written, wanted = written | Annotated[list[written], Field(min_length=1)], f"{wanted}, or a list of such"
+    try:
+        return TypeAdapter(written).validate_python(value, strict=True)
+    except ValidationError as error:
+        raise UsageError(f"In {file}, {key} must be {wanted}, not {json.dumps(value, default=str)}.") from error
 
 
 def _hint(key: str, value: Any) -> str:

@@ -85,15 +85,16 @@ def load_model(
                 on_failure.callback(vision.close)
             executor = _open(artifact, entry, limits or Limits())
             on_failure.callback(executor.close)
-            error = replay_probes(executor, probes, entry.probe_tolerance)
+            deviation = replay_probes(executor, probes, entry.probe_tolerance)
             if vision:
                 vision.check(executor, entry)
             executor.after_probes()
             on_failure.pop_all()
-    except torch.OutOfMemoryError:
+    except torch.OutOfMemoryError as error:
         size = f"{artifact.weight_bytes / 1e9:.1f} GB"
-        raise UsageError(f"The GPU has too little free memory for {folder}, whose weights take {size}.") from None
-    log.info("Loaded %s on %s. Its probes pass, off by %s.", entry.key, executor.session.place, error)
+        raise UsageError(f"The GPU has too little free memory for {folder}, whose weights take {size}.") from error
+    errors = f"worst error {deviation.worst:.2g}, limit {entry.probe_tolerance.worst:.2g}"
+    log.info("Loaded %s on %s. Its probes pass (%s).", entry.key, executor.session.place, errors)
     return LoadedModel(executor, text, tokenizer, vision)
 
 

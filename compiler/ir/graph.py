@@ -154,7 +154,7 @@ def check(graph: ir.Graph, stage: str) -> None:
         try:
             shapes = op_of(node).shapes(*map(shape_of, inputs_of(node)))
         except ShapeError as error:
-            raise fail(f"{node.name} ({node.op_type}): {error}") from None
+            raise fail(f"{node.name} ({node.op_type}): {error}") from error
         if shapes != tuple(map(shape_of, node.outputs)):
             raise fail(f"{node.name} should give {shapes}")
         known.update(node.outputs)

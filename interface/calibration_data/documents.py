@@ -35,11 +35,11 @@ def read_documents(source: Path, characters: int) -> Iterator[Document]:
             encoding = next((name for mark, name in _ENCODINGS.items() if start.startswith(mark)), "utf-8-sig")
             yield from _file_documents(source, io.TextIOWrapper(raw, encoding), characters)  # turns CRLF into LF
     except OSError as error:
-        raise UsageError(f"Cannot read the text {source}: {error.strerror}.") from None
-    except UnicodeError:
+        raise UsageError(f"Cannot read the text {source}: {error.strerror}.") from error
+    except UnicodeError as error:
         raise UsageError(
             f"{source} is neither UTF-8 text, nor UTF-16 with a byte-order mark. Save it as UTF-8."
-        ) from None
+        ) from error
 
 
 def _file_documents(file: Path, stream: TextIO, characters: int) -> Iterator[Document]:
@@ -68,7 +68,7 @@ def _parse(text: str, file: Path, line: int) -> Any:
         return json.loads(text, strict=False)
     except json.JSONDecodeError as error:
         place = f"line {line + error.lineno - 1}, column {error.colno}"
-        raise UsageError(f"{file} is not valid JSON at {place}: {error.msg}.") from None
+        raise UsageError(f"{file} is not valid JSON at {place}: {error.msg}.") from error
 
 
 def _documents(records: Iterable[tuple[str, Any]]) -> Iterator[Document]:
@@ -125,8 +125,8 @@ def _data_set(source: Path) -> Iterator[Any]:
     """The rows of a local data set, or of `owner/name[:subset[:split]]`. They are streamed, since few are needed."""
     try:
         import datasets
-    except ImportError:
-        raise UsageError(f"{source} is no text file, and a data set needs: pip install datasets") from None
+    except ImportError as error:
+        raise UsageError(f"{source} is no text file, and a data set needs: pip install datasets") from error
     try:
         if source.suffix == ".parquet":
             found = datasets.load_dataset("parquet", data_files=str(source), streaming=True)
@@ -140,4 +140,4 @@ def _data_set(source: Path) -> Iterator[Any]:
         yield from found.get("train", next(iter(found.values()))) if isinstance(found, dict) else found
     except Exception as error:  # the library has no common base class
         reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"{source} is no text file, and cannot be read as a data set: {reason}") from None
+        raise UsageError(f"{source} is no text file, and cannot be read as a data set: {reason}") from error

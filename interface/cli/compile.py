@@ -4,12 +4,12 @@ import dataclasses
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
 from lmkiln.cli import terminal
-from lmkiln.cli.flags import with_compile_flags
+from lmkiln.cli.flags import compile_flags
 from lmkiln.errors import UsageError
 from lmkiln.options import WEIGHT_SETTINGS, CompileOptions
 from lmkiln.settings_file import CompileRequest
@@ -23,9 +23,7 @@ def _allow_a_value(context: Context, given: bool) -> bool:
     return given
 
 
-@with_compile_flags
 def compile(
-    flags: dict[str, Any],
     context: Context,
     model: Annotated[
         str | None, Argument(metavar="MODEL", help="A hub name or a folder. An artifact is given more plans.")
@@ -60,7 +58,7 @@ def compile(
         log.warning("--search-scale has no effect: calibration always searches for its scales.")
     if batch_size is not None:
         log.warning("--batch-size has no effect: calibration chooses its own batches.")
-    request = CompileRequest.of(config, model=model, output=output, force=force, **flags)
+    request = CompileRequest.of(config, model=model, output=output, force=force, **compile_flags(context))
     if summary := _compile(request.model, request.output, request.options):
         print(summary)
 

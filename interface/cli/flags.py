@@ -1,14 +1,13 @@
 """Arguments and flags that several commands take."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
+import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
-from lmkiln.options import CALIBRATION_SAMPLES, CALIBRATION_SEQLEN, DTYPES, QUANTISATIONS, CompileOptions
+from lmkiln.options import CALIBRATION_SAMPLES, CALIBRATION_SEQLEN, DTYPES, QUANTISATIONS
 
 
 def folder(given: str) -> Path:
@@ -27,58 +26,68 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 # Each command spells the other three, which choose plans: they repeat in `compile`, and not where one plan is run.
 _PLAN_CHOICES = ("target", "tp", "kv_bits")
-_COMPILE_FLAGS: dict[str, Any] = {
-    "revision": Annotated[str | None, Option(help="A branch, tag or commit of a model on the hub.")],
-    "quant": Annotated[str | None, Option(metavar="|".join(QUANTISATIONS), help="For the weights. [default: none]")],
-    "w_bits": Annotated[int | None, Option(metavar="4|8", help="LMDeploy's way to say awq or smoothquant.")],
-    "group_size": Annotated[
+
+
+def _compile_flags(
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of a model on the hub.")] = None,
+    quant: Annotated[
+        str | None, Option(metavar="|".join(QUANTISATIONS), help="For the weights. [default: none]")
+    ] = None,
+    w_bits: Annotated[int | None, Option(metavar="4|8", help="LMDeploy's way to say awq or smoothquant.")] = None,
+    group_size: Annotated[
         int | None, Option("--group-size", "--w-group-size", help="32, 64 or 128. [default: the largest that fits]")
-    ],
-    "no_compensation": Annotated[
+    ] = None,
+    no_compensation: Annotated[
         bool | None, Option("--no-compensation/--compensation", help="Round weights without GPTQ's correction.")
-    ],
-    "quant_head": Annotated[bool | None, Option(help="Quantise the output head too.")],
-    "dtype": Annotated[str | None, Option(metavar="|".join(DTYPES), help="The activations' type. [default: auto]")],
-    "arch": Annotated[
+    ] = None,
+    quant_head: Annotated[bool | None, Option(help="Quantise the output head too.")] = None,
+    dtype: Annotated[
+        str | None, Option(metavar="|".join(DTYPES), help="The activations' type. [default: auto]")
+    ] = None,
+    arch: Annotated[
         list[str] | None, Option(metavar="A", help="Such as sm_86 or Ascend910B4. Repeats. [default: this machine's]")
-    ],
-    "no_plugins": Annotated[
+    ] = None,
+    no_plugins: Annotated[
         bool | None, Option("--no-plugins/--plugins", help="For tensorrt: standard layers, weights inside.")
-    ],
-    "tune": Annotated[
+    ] = None,
+    tune: Annotated[
         bool | None, Option(help="Time the linears' tilings on this machine's GPU, and keep the fastest.")
-    ],
-    "session_len": Annotated[
+    ] = None,
+    session_len: Annotated[
         int | None, Option(help="The most tokens in a prompt and its answer. [default: the model's]")
-    ],
-    "calib": Annotated[
+    ] = None,
+    calib: Annotated[
         Path | None,
         Option(
             "--calib",
             "--calib-dataset",
             help="Text, JSON Lines or a data set to calibrate on. [default: a built-in mix]",
         ),
-    ],
-    "calib_samples": Annotated[int | None, Option(help=f"Calibration windows. [default: {CALIBRATION_SAMPLES}]")],
-    "calib_seqlen": Annotated[int | None, Option(help=f"Tokens in each. [default: {CALIBRATION_SEQLEN}]")],
-    "random_weights": Annotated[bool | None, Option(help="Needs only config.json; for timing and sizing.")],
-    "text_only": Annotated[bool | None, Option(help="Compile only the decoder of a multimodal checkpoint.")],
-}
+    ] = None,
+    calib_samples: Annotated[int | None, Option(help=f"Calibration windows. [default: {CALIBRATION_SAMPLES}]")] = None,
+    calib_seqlen: Annotated[int | None, Option(help=f"Tokens in each. [default: {CALIBRATION_SEQLEN}]")] = None,
+    random_weights: Annotated[bool | None, Option(help="Needs only config.json; for timing and sizing.")] = None,
+    text_only: Annotated[bool | None, Option(help="Compile only the decoder of a multimodal checkpoint.")] = None,
+) -> None:
+    """Declares the flags that `CompilingCommand` adds."""
 
 
-def with_compile_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the flags of `compile`, in its first parameter: settled as `options`, or as given in `flags`."""
-    first, *own = inspect.signature(command).parameters.values()
+class CompilingCommand(TyperCommand):
+    """A command that may compile a model, and so takes the flags of `compile` beside its own."""
 
-    @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
-        flags = {name: given.pop(name) for name in _COMPILE_FLAGS} | {name: given[name] for name in _PLAN_CHOICES}
-        command(CompileOptions.of(**flags) if first.name == "options" else flags, **given)
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        shared = typer.Typer(add_completion=False)
+        shared.command()(_compile_flags)
+        self._shared = typer.main.get_command(shared).params
+        self.params += self._shared
 
-    added = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in _COMPILE_FLAGS.items()
-    ]
-    wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *added]}
-    return wrapper
+    def invoke(self, ctx: Any) -> Any:
+        shared = {flag.name: ctx.params.pop(flag.name) for flag in self._shared}
+        ctx.obj = shared | {name: ctx.params[name] for name in _PLAN_CHOICES}
+        return super().invoke(ctx)
+
+
+def compile_flags(context: typer.Context) -> dict[str, Any]:
+    """As a `CompilingCommand` was given them: None for a flag that was not."""
+    return {name: None if value == () else value for name, value in context.obj.items()}

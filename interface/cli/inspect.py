@@ -30,5 +30,5 @@ def inspect(
         try:
             report.write_text(as_html(opened), "utf-8", errors="replace")
         except OSError as error:
-            raise UsageError(f"Cannot write {report}: {error.strerror}.") from None
+            raise UsageError(f"Cannot write {report}: {error.strerror}.") from error
     print(json.dumps(summary.as_json(opened), indent=2) if as_json else summary.as_text(opened, with_ops=True))

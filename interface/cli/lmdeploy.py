@@ -4,8 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from typer.core import TyperCommand
-
+from lmkiln.cli.flags import CompilingCommand
 from lmkiln.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -43,7 +42,7 @@ _DEVICE_TARGETS = {"cuda": ("auto", "cuda", "tensorrt", "onnx"), "ascend": ("asc
 _MODEL_FORMATS = ("hf", "awq", "gptq", "compressed-tensors")
 
 
-class ServeCommand(TyperCommand):
+class ServeCommand(CompilingCommand):
     """Rewrites what only argparse understands, several values after one flag, and drops the flags with no effect."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:

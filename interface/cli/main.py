@@ -2,6 +2,7 @@
 
 import faulthandler
 import io
+import logging
 import sys
 from typing import Annotated
 
@@ -10,6 +11,9 @@ from typer import Option
 
 import lmkiln
 from lmkiln.cli import bench, compile, doctor, inspect, lmdeploy, run, serve, terminal, verify
+from lmkiln.cli.flags import CompilingCommand
+
+log = logging.getLogger(__name__)
 
 app = typer.Typer(
     add_completion=False,
@@ -18,8 +22,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
 )
-for command in (compile.compile, run.run, serve.serve, verify.verify, bench.bench, inspect.inspect, doctor.doctor):
-    app.command(cls=lmdeploy.ServeCommand if command is serve.serve else None)(command)
+app.command(cls=CompilingCommand)(compile.compile)
+app.command(cls=CompilingCommand)(run.run)
+app.command(cls=lmdeploy.ServeCommand)(serve.serve)
+for command in (verify.verify, bench.bench, inspect.inspect, doctor.doctor):
+    app.command()(command)
 
 
 def main() -> None:
@@ -30,6 +37,7 @@ def main() -> None:
     try:
         app(prog_name="lmkiln")
     except lmkiln.Error as error:
+        log.debug("The command failed.", exc_info=error)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import lmkiln
 from lmkiln.cli.compile import artifact_for
-from lmkiln.cli.flags import ArtifactOrModel, KvBits, Target, Tp, with_compile_flags
+from lmkiln.cli.flags import ArtifactOrModel, KvBits, Target, Tp, compile_flags
 from lmkiln.options import CompileOptions
 
 if TYPE_CHECKING:
@@ -19,9 +19,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@with_compile_flags
 def run(
-    options: CompileOptions,
+    context: Context,
     model: ArtifactOrModel,
     prompt: Annotated[str | None, Argument(help="Leave it out for an interactive chat.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
@@ -42,6 +41,7 @@ def run(
     """Answer a prompt, or chat."""
     from lmkiln.runtime.sampling.params import SamplingParams
 
+    options = CompileOptions.of(**compile_flags(context))
     settings = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     SamplingParams.resolve(settings, {})  # a bad value should not wait for a compile and a load
     if image and raw:

@@ -6,11 +6,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from lmkiln.cli import lmdeploy
 from lmkiln.cli.compile import artifact_for
-from lmkiln.cli.flags import ArtifactOrModel, KvBits, Target, Tp, with_compile_flags
+from lmkiln.cli.flags import ArtifactOrModel, KvBits, Target, Tp, compile_flags
+from lmkiln.cli.terminal import debugging
 from lmkiln.errors import UsageError
 from lmkiln.options import CompileOptions
 
@@ -30,9 +31,8 @@ _LOG_LEVELS = {name: name for name in ("DEBUG", "INFO", "WARNING", "WARN", "ERRO
 _Words = list[str] | None
 
 
-@with_compile_flags
 def serve(
-    options: CompileOptions,
+    context: Context,
     model: ArtifactOrModel,
     host: Annotated[str, Option("--host", "--server-name", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option("--port", "--server-port", min=0, max=65535, help="0 takes a free one.")] = 8000,
@@ -67,6 +67,7 @@ def serve(
     from lmkiln.runtime.text.template_override import TemplateOverride
 
     # All that can be wrong with the flags is found before the compile and the load.
+    options = CompileOptions.of(**compile_flags(context))
     if not 0 < cache_max_entry_count < 1:
         raise UsageError(f"--cache-max-entry-count is a share, above 0 and below 1, not {cache_max_entry_count:g}.")
     if (allow_methods or allow_headers or allow_credentials) and not allow_origins:
@@ -85,7 +86,9 @@ def serve(
         cors=Cors(allow_origins or [], allow_methods or ["*"], allow_headers or ["*"], allow_credentials),
         certificate=_certificate() if ssl else None,
         docs=not disable_fastapi_docs,
-        log_level=lmdeploy.choice("--log-level", (log_level or "WARNING").upper(), _LOG_LEVELS),
+        log_level=lmdeploy.choice(
+            "--log-level", "DEBUG" if debugging() else (log_level or "WARNING").upper(), _LOG_LEVELS
+        ),
     )
 
     from lmkiln.artifacts.reader import Artifact, is_artifact
@@ -135,7 +138,7 @@ def _certificate() -> tuple[str, str]:
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*files, password="")
     except OSError as error:
-        raise UsageError(f"--ssl needs a certificate in $SSL_CERTFILE and its key in $SSL_KEYFILE: {error}.") from None
+        raise UsageError(f"--ssl needs a certificate in $SSL_CERTFILE and its key in $SSL_KEYFILE: {error}.") from error
     return files
 
 

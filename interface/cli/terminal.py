@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+DEBUG_VARIABLE = "LMKILN_DEBUG"  # set to 1, it shows the DEBUG log, which has every failure's traceback
 _PLAIN_INTERVAL = 30  # seconds between progress lines in a log file
 
 
@@ -16,13 +18,17 @@ class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up each time, so that lines go above a live progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+        print(("warning: " if record.levelno >= logging.WARNING else "") + self.format(record), file=sys.stderr)
+
+
+def debugging() -> bool:
+    return os.environ.get(DEBUG_VARIABLE, "0") not in ("", "0")
 
 
 def show_logs() -> None:
     logger = logging.getLogger("lmkiln")
     logger.handlers = [_StderrHandler()]
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG if debugging() else logging.INFO)
 
 
 @contextlib.contextmanager

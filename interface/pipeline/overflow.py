@@ -39,10 +39,10 @@ def widened(keys: Sequence[PlanKey], overflow: Float16Overflow, requested_dtype:
         raise UsageError(
             f"{overflow.where} overflows float16, and there is no wider type on {', '.join(stuck)}. "
             "For such a machine, compile with --target onnx --dtype float32."
-        ) from None
+        ) from overflow
     dtypes = " or ".join(sorted(set(wider.values())))
     if requested_dtype != "auto":
-        raise UsageError(f"{overflow.where} overflows float16. Leave out --dtype, to get {dtypes}.") from None
+        raise UsageError(f"{overflow.where} overflows float16. Leave out --dtype, to get {dtypes}.") from overflow
     log.warning("%s overflows float16, so the plans use %s.", overflow.where, dtypes)
     return [replace(key, dtype=wider.get(key, key.dtype)) for key in keys]
 

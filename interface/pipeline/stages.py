@@ -60,12 +60,12 @@ def compile_model(model: str, output: Path, options: CompileOptions, report: Rep
     except OSError as error:
         if error.errno not in _STORAGE_ERRORS:
             raise
-        raise UsageError(f"Cannot compile to {output}: {error}.") from None
-    except torch.OutOfMemoryError:
+        raise UsageError(f"Cannot compile to {output}: {error}.") from error
+    except torch.OutOfMemoryError as error:
         raise UsageError(
             "The GPU has too little free memory for this compile. Calibrate on fewer tokens, share them among cards "
             "with torchrun, or set CUDA_VISIBLE_DEVICES= and name an --arch, to work on the CPU."
-        ) from None
+        ) from error
 
 
 class _Planner:

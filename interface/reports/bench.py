@@ -5,10 +5,17 @@ from dataclasses import dataclass, field, replace
 
 from lmkiln.errors import UsageError
 from lmkiln.plugins.cuda.architectures import local_gpu
-from lmkiln.runtime.bandwidth import measure_bandwidth
+from lmkiln.runtime.bench import (
+    DecodeTiming,
+    PrefillTiming,
+    VisionTiming,
+    largest_batch,
+    measure_bandwidth,
+    time_decode,
+    time_prefill,
+    time_vision,
+)
 from lmkiln.runtime.loader import LoadedModel
-from lmkiln.runtime.multimodal.timing import VisionTiming, time_vision
-from lmkiln.runtime.timing import DecodeTiming, PrefillTiming, largest_batch, time_decode, time_prefill
 
 log = logging.getLogger(__name__)
 

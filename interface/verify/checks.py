@@ -58,7 +58,7 @@ def run_checks(
             yield from source.tokens()
             yield from source.predictions(choice if any(c.status == "passed" for c in probes) else None, limits)
     except NoReference as reason:
-        raise UsageError(f"Cannot compare with {against}, because {reason}.") from None
+        raise UsageError(f"Cannot compare with {against}, because {reason}.") from reason
 
 
 def _replay(artifact: Artifact, choice: Mapping[str, Any]) -> Iterator[Check]:

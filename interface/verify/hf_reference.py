@@ -138,6 +138,7 @@ def check_source(source: SourceModel, graph: ir.Graph, token_ids: Sequence[int],
         log.info("Every layer agrees with transformers.")
     except NoReference as reason:
         log.info("Not comparing the model with transformers, because %s.", reason)
+        log.debug("The comparison's cause of failure:", exc_info=reason)
         return
     try:
         differences = token_differences(source.folder.path, source.tokenizer) if source.tokenizer else {}
@@ -166,8 +167,8 @@ def _transformers(task: str) -> Iterator[Any]:
     """The library, silenced. Whatever goes wrong inside it means only that there is no reference."""
     try:
         import transformers
-    except ImportError:
-        raise NoReference("transformers is not installed (pip install transformers)") from None
+    except ImportError as error:
+        raise NoReference("transformers is not installed (pip install transformers)") from error
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -177,6 +178,6 @@ def _transformers(task: str) -> Iterator[Any]:
         raise
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0].rstrip(".")
-        raise NoReference(f"transformers cannot {task} ({type(error).__name__}: {first_line})") from None
+        raise NoReference(f"transformers cannot {task} ({type(error).__name__}: {first_line})") from error
     finally:
         transformers.logging.set_verbosity(verbosity)

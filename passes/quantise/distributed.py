@@ -62,8 +62,8 @@ class CalibrationGroup:
     def _reduce(self, tensor: Tensor, how: "dist.ReduceOp.RedOpType") -> Tensor:
         try:
             dist.all_reduce(tensor, how, self.group)
-        except RuntimeError:
-            raise Error(f"Rank {self.index} lost touch with another rank, whose own message says why.") from None
+        except RuntimeError as error:
+            raise Error(f"Rank {self.index} lost touch with another rank, whose own message says why.") from error
         return tensor
 
 

@@ -68,6 +68,6 @@ def _run(graph: str, content: bytes, chip: str) -> bytes:
             if result.returncode == 0 and len(models) == 1:
                 return models[0].read_bytes()
     except OSError as error:
-        raise UsageError(f"Cannot run atc: {error}.") from None
+        raise UsageError(f"Cannot run atc: {error}.") from error
     report = (result.stdout + result.stderr).strip()[-_REPORTED_CHARACTERS:]
     raise CheckError(f"`{' '.join(arguments)}` made no model (exit status {result.returncode}):\n{report}")

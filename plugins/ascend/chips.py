@@ -18,7 +18,7 @@ def import_acl() -> Any:
     try:
         acl = importlib.import_module("acl")
     except ImportError as error:
-        raise UsageError(f"CANN's Python module `acl` cannot be imported ({error}). {SET_UP_CANN}.") from None
+        raise UsageError(f"CANN's Python module `acl` cannot be imported ({error}). {SET_UP_CANN}.") from error
     if not hasattr(acl, "get_soc_name"):
         raise UsageError(f"The module `acl` that Python finds is not CANN's. {SET_UP_CANN}.")
     return acl

@@ -17,8 +17,8 @@ from lmkiln.errors import CheckError, MissingExtraError
 def _api() -> Any:
     try:
         from cuda.bindings import driver
-    except ImportError:
-        raise MissingExtraError("cuda-bindings", "cuda") from None
+    except ImportError as error:
+        raise MissingExtraError("cuda-bindings", "cuda") from error
     return driver
 
 

@@ -24,7 +24,7 @@ class TorchrunEnv:
         try:
             store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
         except (RuntimeError, ValueError) as error:
-            raise CheckError(f"Rank {self.rank} cannot reach the others through {self.master}: {error}") from None
+            raise CheckError(f"Rank {self.rank} cannot reach the others through {self.master}: {error}") from error
         return dist.PrefixStore(f"lmkiln-{purpose}-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
@@ -36,7 +36,7 @@ def torchrun_env(tp: int | None = None) -> TorchrunEnv | None:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     except ValueError as error:
-        raise UsageError(f"RANK, WORLD_SIZE and their LOCAL_ forms must be integers: {error}.") from None
+        raise UsageError(f"RANK, WORLD_SIZE and their LOCAL_ forms must be integers: {error}.") from error
     if size == 1:
         return None
     if tp not in (None, size):

@@ -160,7 +160,7 @@ def load_library(package: str) -> Library | None:
     try:
         return PACKAGES[package](importlib.import_module(module))
     except (ImportError, OSError) as error:
-        raise UsageError(f"{package} is installed, but does not load: {error}.") from None
+        raise UsageError(f"{package} is installed, but does not load: {error}.") from error
 
 
 def library_for(arch: str, plugins: bool) -> Library:

@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -37,7 +38,7 @@ def run_worker(env: TorchrunEnv, folder: Path) -> NoReturn:
     try:
         port = int(store.get(PORT_KEY))
     except RuntimeError as error:
-        raise CheckError(f"Rank {env.rank} has had no word from rank 0: {error}") from None
+        raise CheckError(f"Rank {env.rank} has had no word from rank 0: {error}") from error
     _Worker(env, port, [folder]).run(lambda: store)
     raise SystemExit(0)
 
@@ -53,7 +54,7 @@ class _Worker:
             )
             self._connection.send({"rank": env.rank})
         except OSError as error:
-            raise CheckError(f"Rank {env.rank} cannot reach rank 0 at {env.master}:{port}: {error}.") from None
+            raise CheckError(f"Rank {env.rank} cannot reach rank 0 at {env.master}:{port}: {error}.") from error
         self._listener = threading.Thread(target=self._listen, name="lmkiln-orders", daemon=True)
         self._listener.start()
 
@@ -68,7 +69,8 @@ class _Worker:
                 time.sleep(_HEAD_START)
             text = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
             with contextlib.suppress(OSError):
-                self._connection.send({"error": text, "usage": isinstance(error, UsageError | torch.OutOfMemoryError)})
+                usage = isinstance(error, UsageError | torch.OutOfMemoryError)
+                self._connection.send({"error": text, "usage": usage, "traceback": traceback.format_exc()})
             self._listener.join()  # rank 0's answer ends this process
             raise
         self._connection.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import signal
 import subprocess
 import threading
@@ -14,6 +15,8 @@ from lmkiln.errors import CheckError, Error, UsageError
 from lmkiln.plugins.distributed import communicator
 from lmkiln.plugins.distributed.communicator import Communicator, LostContactError
 from lmkiln.runtime.distributed.rpc import Connection, Message
+
+log = logging.getLogger(__name__)
 
 _GRACE = 5  # seconds for a failure's cause to arrive after its effect, and for a rank to exit when it is told to
 
@@ -47,7 +50,7 @@ class WorkerPool:
             try:
                 connection.send(message, tensors)
             except OSError as error:
-                raise LostContactError(f"Rank {rank} cannot be reached: {error}.") from None
+                raise LostContactError(f"Rank {rank} cannot be reached: {error}.") from error
 
     @contextlib.contextmanager
     def in_lockstep(self) -> Iterator[None]:
@@ -68,7 +71,7 @@ class WorkerPool:
     def confirm(self) -> None:
         if self._failure is not None:
             kind = UsageError if isinstance(self._failure, UsageError) else CheckError
-            raise kind(str(self._failure)) from None
+            raise kind(str(self._failure)) from self._failure
 
     @property
     def ended(self) -> bool:
@@ -92,6 +95,7 @@ class WorkerPool:
         try:
             report, _ = self.connections[rank].receive()
             kind, problem = UsageError if report["usage"] else CheckError, f"failed: {report['error']}"
+            log.debug("Rank %d failed.\n%s", rank, report["traceback"].rstrip())
         except TimeoutError as silence:
             kind, problem = CheckError, f"hangs: it {silence}"
         except OSError:

@@ -28,12 +28,12 @@ def decode(content: bytes | Image.Image) -> Image.Image:
     """Only the header is read before the size is checked. An animation gives its first frame."""
     try:
         return _as_seen(Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content)
-    except UnidentifiedImageError:
-        raise UsageError("it is not a PNG, JPEG or WebP file" if content else "it is empty") from None
-    except Image.DecompressionBombError:
-        raise UsageError(f"it has far more than the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError as error:
+        raise UsageError("it is not a PNG, JPEG or WebP file" if content else "it is empty") from error
+    except Image.DecompressionBombError as error:
+        raise UsageError(f"it has far more than the limit of {MAX_PIXELS:,} pixels") from error
     except _DAMAGE as error:
-        raise UsageError(f"the file is damaged or cut short ({error})") from None
+        raise UsageError(f"the file is damaged or cut short ({error})") from error
 
 
 def _as_seen(image: Image.Image) -> Image.Image:

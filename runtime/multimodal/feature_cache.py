@@ -1,15 +1,15 @@
 """Gives each step the features of the tiles that it covers, and encodes those that it has not seen lately."""
 
-import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lmkiln.artifacts.plans import FEATURES
+from lmkiln.plugins.cuda.timing import Stopwatch
 from lmkiln.runtime.multimodal.encoder import Encoder
 from lmkiln.runtime.multimodal.inputs import PlacedImage, Tile
 
@@ -21,33 +21,6 @@ class _Piece(NamedTuple):
     offset: int  # within its chunk
     tile: Tile
     rows: slice  # of the tile's features
-
-
-class Stopwatch:
-    """Times the device's work, which on a GPU goes on after the host's."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
-        self._start = self._end = self._now()
-
-    def stop(self) -> None:
-        self._end = self._now()
-
-    @property
-    def ended(self) -> bool:
-        return not self._on_gpu or self._end.query()
-
-    def seconds(self) -> float:
-        """It waits until the work has ended."""
-        if not self._on_gpu:
-            return self._end - self._start
-        self._end.synchronize()
-        return self._start.elapsed_time(self._end) / 1000
-
-    def _now(self) -> Any:
-        if self._on_gpu:
-            return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
-        return time.perf_counter()
 
 
 class FeatureCache:

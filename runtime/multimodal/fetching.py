@@ -58,14 +58,14 @@ class Fetcher:
                     connection.request("GET", urllib.parse.quote(target, string.punctuation), headers=_HEADERS)
                     with connection.getresponse() as response:
                         yield response
-        except TimeoutError:
-            raise UsageError(f"its host did not send it within {FETCH_SECONDS:g} seconds") from None
+        except TimeoutError as error:
+            raise UsageError(f"its host did not send it within {FETCH_SECONDS:g} seconds") from error
         except (OSError, http.client.HTTPException) as error:
             raise UsageError(
                 f"it could not be fetched ({type(error).__name__})"
-            ) from None  # its text may quote the host
-        except ValueError:
-            raise UsageError("its URL is malformed") from None
+            ) from error  # its text may quote the host
+        except ValueError as error:
+            raise UsageError("its URL is malformed") from error
 
     def _connection(self, url: urllib.parse.SplitResult, timeout: float) -> http.client.HTTPConnection:
         if url.scheme not in _CONNECTIONS or not url.hostname:
@@ -97,8 +97,8 @@ def _data(url: str) -> bytes:
     digits = urllib.parse.unquote(payload).translate(_URL_SAFE).rstrip("=")
     try:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
-    except ValueError:
-        raise UsageError("its data: URL is not valid base64") from None
+    except ValueError as error:
+        raise UsageError("its data: URL is not valid base64") from error
 
 
 def _parse_host(given: str) -> tuple[str, int | None]:

@@ -84,7 +84,7 @@ class ImageReader:
             with Path(source).open("rb") as file:
                 return within_limit(file.read(MAX_BYTES + 1))
         except OSError as error:
-            raise UsageError(f"{source} cannot be read ({error.strerror})") from None
+            raise UsageError(f"{source} cannot be read ({error.strerror})") from error
 
 
 def is_image(part: Any) -> bool:

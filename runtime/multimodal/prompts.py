@@ -55,7 +55,7 @@ class ImagePrompter:
             try:
                 pictures.append(self._pictures.read(part))
             except UsageError as error:
-                raise UsageError(f"Image {number} cannot be used: {error}.") from None
+                raise UsageError(f"Image {number} cannot be used: {error}.") from error
             tiles += len(pictures[-1]) - 1
         return pictures
 

@@ -29,7 +29,7 @@ def grammar_for(response_format: Any) -> str | None:
     try:
         schema = json.dumps(described["schema"], allow_nan=False)
     except (TypeError, ValueError) as error:
-        raise UsageError(f"The schema is not JSON: {error}.") from None
+        raise UsageError(f"The schema is not JSON: {error}.") from error
     if len(schema) > MAX_SCHEMA_BYTES:
         raise UsageError(f"The schema has {len(schema)} bytes, and may have {MAX_SCHEMA_BYTES}.")
     return _checked_grammar(schema)
@@ -42,7 +42,7 @@ def _checked_grammar(schema: str) -> str:
     try:
         grammar = LLMatcher.grammar_from_json_schema(schema, defaults={"whitespace_pattern": _WHITESPACE})
     except ValueError as error:
-        raise _unenforceable(str(error)) from None
+        raise _unenforceable(str(error)) from error
     if problem := LLMatcher.validate_grammar(grammar):
         raise _unenforceable(problem)
     return grammar
@@ -94,7 +94,7 @@ class GrammarCompiler:
         try:
             self._index = LLTokenizer(tokenizer.to_json(), max(vocabulary, tokenizer.size), list(end_ids))
         except ValueError as error:
-            raise UsageError(f"response_format cannot be used with this model's tokenizer: {error}") from None
+            raise UsageError(f"response_format cannot be used with this model's tokenizer: {error}") from error
 
     def start(self, grammar: str, after: str | None) -> GrammarMatcher:
         from llguidance import LLMatcher

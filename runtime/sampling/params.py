@@ -1,11 +1,14 @@
 """A request's settings, under the HTTP API's names. The HTTP process checks them too, so no torch is imported here."""
 
 import dataclasses
-import math
 import numbers
+import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field, Strict, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from lmkiln.errors import UsageError
 from lmkiln.runtime.sampling.grammar import grammar_for
@@ -16,48 +19,80 @@ MAX_STOP_LENGTH = 256  # characters
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 4096
 _GREEDY_BELOW = 1e-4  # colder than this, sampling is argmax in all but name, and the division could overflow
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-_RANGES: dict[str, tuple[type, float, float, str]] = {
-    "max_tokens": (numbers.Integral, 1, math.inf, "a positive integer"),
-    "min_new_tokens": (numbers.Integral, 0, math.inf, "an integer, 0 or more"),
-    "n": (numbers.Integral, 1, MAX_CHOICES, f"an integer from 1 to {MAX_CHOICES}"),
-    "temperature": (numbers.Real, 0, 1e6, "a finite number, 0 or more"),
-    "top_k": (numbers.Integral, -1, math.inf, "a positive integer, or 0 for no limit"),
-    "top_p": (numbers.Real, math.ulp(0), 1, "above 0 and at most 1"),
-    "min_p": (numbers.Real, 0, 1, "from 0 to 1"),
-    "seed": (numbers.Integral, -math.inf, math.inf, "an integer"),
-    "repetition_penalty": (numbers.Real, 0.01, 100, "from 0.01 to 100"),
-    "presence_penalty": (numbers.Real, -2, 2, "from -2 to 2"),
-    "frequency_penalty": (numbers.Real, -2, 2, "from -2 to 2"),
-    "logprobs": (numbers.Integral, 0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}"),
-}
-_RANGES["top_logprobs"] = _RANGES["logprobs"]
 
 
+def _plain_number(value: Any) -> Any:
+    """NumPy's scalars count as numbers, and bools do not."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return value
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+_NUMBER = BeforeValidator(_plain_number)
+_Integer = Annotated[int, Strict(), _NUMBER]
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+_Bias = Annotated[float, Field(strict=True, ge=-100, le=100), _NUMBER]
+
+
+def _within(description: str, **bounds: Any) -> Any:
+    return Field(description=description, strict=True, **bounds)
+
+
+@with_config(ConfigDict(extra="forbid"))
 class SamplingKeywords(TypedDict, total=False):
-    """None stands for the model's own default."""
+    """What a user may set, in Python or over HTTP. None stands for the model's own default.
 
-    max_tokens: int | None
-    min_new_tokens: int | None
-    n: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    seed: int | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | Mapping[str, float] | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    include_stop_str_in_output: bool | None
-    ignore_eos: bool | None
-    skip_special_tokens: bool | None
-    logprobs: bool | int | None
-    top_logprobs: int | None
-    echo: bool | None
-    response_format: Mapping[str, Any] | None
+    Each description completes the message "NAME must be ...".
+    """
+
+    max_tokens: Annotated[int | None, _within("a positive integer", ge=1), _NUMBER]
+    min_new_tokens: Annotated[int | None, _within("an integer, 0 or more", ge=0), _NUMBER]
+    n: Annotated[int | None, _within(f"an integer from 1 to {MAX_CHOICES}", ge=1, le=MAX_CHOICES), _NUMBER]
+    temperature: Annotated[float | None, _within("a finite number, 0 or more", ge=0, le=1e6), _NUMBER]
+    top_k: Annotated[int | None, _within("a positive integer, or 0 for no limit", ge=-1), _NUMBER]
+    top_p: Annotated[float | None, _within("above 0 and at most 1", gt=0, le=1), _NUMBER]
+    min_p: Annotated[float | None, _within("from 0 to 1", ge=0, le=1), _NUMBER]
+    seed: Annotated[int | None, _within("an integer"), _NUMBER]
+    repetition_penalty: Annotated[float | None, _within("from 0.01 to 100", ge=0.01, le=100), _NUMBER]
+    presence_penalty: Annotated[float | None, _within("from -2 to 2", ge=-2, le=2), _NUMBER]
+    frequency_penalty: Annotated[float | None, _within("from -2 to 2", ge=-2, le=2), _NUMBER]
+    logit_bias: Annotated[
+        Mapping[int, _Bias] | None,
+        Field(
+            description=f"a map from at most {MAX_BIASES} token ids to numbers from -100 to 100", max_length=MAX_BIASES
+        ),
+    ]
+    stop: Annotated[
+        _Stop | Annotated[Sequence[_Stop], Field(max_length=MAX_STOPS)] | None,
+        Field(description=f"a string of 1 to {MAX_STOP_LENGTH} characters, or a list of at most {MAX_STOPS} of them"),
+    ]
+    stop_token_ids: Annotated[
+        Sequence[_Integer] | None, Field(description=f"a list of at most {MAX_STOPS} token ids", max_length=MAX_STOPS)
+    ]
+    include_stop_str_in_output: Annotated[bool | None, Field(description="true or false")]
+    ignore_eos: Annotated[bool | None, Field(description="true or false")]
+    skip_special_tokens: Annotated[bool | None, Field(description="true or false")]
+    logprobs: Annotated[
+        Annotated[bool, Strict()] | Annotated[int, Field(strict=True, ge=0, le=MAX_TOP_LOGPROBS)] | None,
+        Field(description=f"true, false or an integer from 0 to {MAX_TOP_LOGPROBS}"),
+        _NUMBER,
+    ]
+    top_logprobs: Annotated[
+        int | None, _within(f"an integer from 0 to {MAX_TOP_LOGPROBS}", ge=0, le=MAX_TOP_LOGPROBS), _NUMBER
+    ]
+    echo: Annotated[bool | None, Field(description="true or false")]
+    response_format: Annotated[Mapping[str, Any] | None, Field(description="an object with a type")]
+
+
+KEYWORD_TYPES = typing.get_type_hints(SamplingKeywords, include_extras=True)
+_KEYWORDS = TypeAdapter(SamplingKeywords)
+
+
+def explain_invalid(name: str, value: Any) -> str:
+    """The message for a setting that failed its validation."""
+    if name not in KEYWORD_TYPES:
+        return f"Unknown setting {name!r}. Known: {', '.join(KEYWORD_TYPES)}."
+    return f"{name} must be {KEYWORD_TYPES[name].__metadata__[0].description}, not {value!r:.60}."
 
 
 @dataclass(frozen=True)
@@ -88,20 +123,21 @@ class SamplingParams:
     @classmethod
     def resolve(cls, keywords: Mapping[str, Any], model_defaults: Mapping[str, float]) -> "SamplingParams":
         """Checks what a user gave, and fills in the rest."""
-        if unknown := sorted(keywords.keys() - SamplingKeywords.__annotations__.keys()):
-            raise UsageError(f"Unknown setting {unknown[0]!r}. Known: {', '.join(SamplingKeywords.__annotations__)}.")
-        given = {name: value for name, value in keywords.items() if value is not None}
-        if isinstance(given.get("logprobs"), bool) and given.pop("logprobs"):
-            given["logprobs"] = 0
-        settings = _defaults(model_defaults, sampled=bool(given.keys() & {"top_k", "top_p", "min_p", "seed"})) | given
-        for name, value in settings.items():
-            if name in _RANGES:
-                _require(name, value, *_RANGES[name])
+        given = {name: value for name, value in keywords.items() if value is not None or name not in KEYWORD_TYPES}
+        given = _defaults(model_defaults, sampled=bool(given.keys() & {"top_k", "top_p", "min_p", "seed"})) | given
+        try:
+            settings: dict[str, Any] = dict(_KEYWORDS.validate_python(given))
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            raise UsageError(explain_invalid(name, given[name])) from error
+
+        if isinstance(settings.get("logprobs"), bool) and settings.pop("logprobs"):
+            settings["logprobs"] = 0
         if alternatives := settings.pop("top_logprobs", 0):
             settings["logprobs"] = alternatives
-        for name, read in (("stop", _stops), ("stop_token_ids", _stop_ids), ("logit_bias", _biases)):
-            if name in settings:
-                settings[name] = read(settings[name])
+        stops = settings.get("stop", ())
+        settings["stop"] = (stops,) if isinstance(stops, str) else tuple(stops)
+        settings["stop_token_ids"] = tuple(settings.get("stop_token_ids", ()))
         grammar = grammar_for(settings.pop("response_format", {"type": "text"}))
         if grammar and (settings.get("min_new_tokens") or settings.get("ignore_eos")):
             raise UsageError("A response_format decides where the answer ends, so drop min_new_tokens and ignore_eos.")
@@ -128,41 +164,9 @@ class SamplingParams:
 
 def _defaults(model: Mapping[str, float], sampled: bool) -> dict[str, Any]:
     """`sampled`: the user's settings ask for sampling, even of a model that is greedy by default."""
-    defaults = {name: model[name] for name in ("temperature", "top_k", "top_p", "min_p", *_PENALTIES) if name in model}
+    defaults = {name: value for name, value in model.items() if name in KEYWORD_TYPES}
     if "max_new_tokens" in model:
         defaults["max_tokens"] = model["max_new_tokens"]
     if sampled:
         defaults["temperature"] = defaults.get("temperature") or 1.0
     return defaults
-
-
-def _require(name: str, value: Any, kind: type, low: float, high: float, expected: str) -> None:
-    has_kind = isinstance(value, kind) and not isinstance(value, bool)
-    if not (has_kind and low <= value <= high):
-        raise UsageError(f"{name} must be {expected}, not {value!r:.60}.")
-
-
-def _stops(given: Any) -> tuple[str, ...]:
-    stops = [given] if isinstance(given, str) else given
-    if not isinstance(stops, list | tuple) or not all(isinstance(text, str) and text for text in stops):
-        raise UsageError(f"stop must be a non-empty string or a list of them, not {given!r:.60}.")
-    if len(stops) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in stops):
-        raise UsageError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters.")
-    return tuple(stops)
-
-
-def _stop_ids(given: Any) -> tuple[int, ...]:
-    is_short_list = isinstance(given, list | tuple) and len(given) <= MAX_STOPS
-    if not is_short_list or not all(isinstance(token, numbers.Integral) for token in given):
-        raise UsageError(f"stop_token_ids must be a list of at most {MAX_STOPS} token ids, not {given!r:.60}.")
-    return tuple(map(int, given))
-
-
-def _biases(given: Any) -> dict[int, float]:
-    if not isinstance(given, Mapping) or len(given) > MAX_BIASES:
-        raise UsageError(f"logit_bias must map at most {MAX_BIASES} token ids to numbers.")
-    for token, bias in given.items():
-        if not str(token).isdecimal() or len(str(token)) > 10:  # JSON's keys are strings
-            raise UsageError(f"logit_bias is keyed by token ids, not by {token!r:.60}.")
-        _require(f"logit_bias[{token}]", bias, numbers.Real, -100, 100, "from -100 to 100")
-    return {int(token): float(bias) for token, bias in given.items()}

@@ -98,6 +98,8 @@ class Worker:
         users_fault = isinstance(error, UsageError)
         if not users_fault:
             log.error("A request failed: %s", error, exc_info=None if isinstance(error, Error) else error)
+        if isinstance(error, Error):
+            log.debug("A request was refused.", exc_info=error)
         self._channel.send(Refusal(ticket, str(error), users_fault))
 
     def _report(self, advanced: list[Request]) -> None:

@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from lmkiln.errors import UsageError
+from lmkiln.runtime.sampling.params import KEYWORD_TYPES, explain_invalid
 
 # One line of ASCII: LMDeploy's client parses line by line, and some readers also end a line at U+2028.
 to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -64,4 +65,6 @@ def _invalid_body(error: RequestValidationError) -> ApiError:
     steps = [str(step) for step in problem["loc"][1:] if step not in ("str", "int", "bool") and "[" not in str(step)]
     if not steps:
         return ApiError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
+    if steps[0] in KEYWORD_TYPES:
+        return ApiError(400, explain_invalid(steps[0], error.body[steps[0]]), param=steps[0])
     return ApiError(400, f"{'.'.join(steps)}: {problem['msg']}.", param=steps[0])

@@ -84,4 +84,4 @@ def _address_errors(host: str, port: int) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:
-        raise UsageError(f"Cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}.") from None
+        raise UsageError(f"Cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}.") from error

@@ -109,8 +109,8 @@ async def _read_body(request: Request) -> bytes:
                 body += chunk
                 if len(body) > MAX_BODY_BYTES:
                     raise too_large
-    except TimeoutError:
-        raise ApiError(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
+    except TimeoutError as error:
+        raise ApiError(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from error
     _check_shape(body)
     return bytes(body)
 

@@ -1,10 +1,10 @@
-"""The bodies of requests. Unknown fields are ignored, and null means absent. `SamplingParams` checks the ranges."""
+"""The bodies of requests. Unknown fields are ignored, and null means absent."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, create_model
 
-from lmkiln.runtime.sampling.params import SamplingKeywords
+from lmkiln.runtime.sampling.params import KEYWORD_TYPES
 
 Item = TypeVar("Item")
 List = Annotated[list[Item], Field(fail_fast=True)]  # a long list of wrong items makes one error, not one for each
@@ -15,36 +15,25 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class GenerationBody(BaseModel):
+# Every sampling setting is a field, but for those that the bodies below treat in their own way.
+_SAMPLING_FIELDS: dict[str, Any] = {
+    name: (kind, None) for name, kind in KEYWORD_TYPES.items() if name not in ("max_tokens", "stop", "echo")
+}
+_SamplingBody: Any = create_model("SamplingBody", **_SAMPLING_FIELDS)
+
+
+class GenerationBody(_SamplingBody):  # type: ignore[misc]
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
-    max_tokens: StrictInt | None = None
+    max_tokens: StrictInt | None = None  # 0 with `echo` only scores the prompt
     max_completion_tokens: StrictInt | None = None
-    min_new_tokens: StrictInt | None = None
-    n: StrictInt | None = None
-    temperature: StrictFloat | None = None
-    top_k: StrictInt | None = None
-    top_p: StrictFloat | None = None
-    min_p: StrictFloat | None = None
-    seed: StrictInt | None = None
-    repetition_penalty: StrictFloat | None = None
-    presence_penalty: StrictFloat | None = None
-    frequency_penalty: StrictFloat | None = None
-    logit_bias: Object | None = None
-    stop: str | List[str] | None = None
-    stop_token_ids: List[StrictInt] | None = None
-    include_stop_str_in_output: bool | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
-    logprobs: StrictBool | StrictInt | None = None
-    top_logprobs: StrictInt | None = None
-    response_format: Object | None = None
+    stop: str | List[str] | None = None  # some clients send empty strings, which are dropped
 
     def keywords(self) -> dict[str, Any]:
         """As `SamplingParams.resolve` takes them."""
-        keywords = {name: getattr(self, name, None) for name in SamplingKeywords.__annotations__}
+        keywords = {name: getattr(self, name, None) for name in KEYWORD_TYPES}
         limits = [limit for limit in (self.max_tokens, self.max_completion_tokens) if limit is not None]
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return keywords | {"max_tokens": min(limits, default=None), "stop": [stop for stop in stops if stop]}

@@ -34,13 +34,13 @@ class ChatTemplate:
         try:
             self._template = environment.from_string(source, {**special_tokens, **helpers})
         except jinja2.TemplateSyntaxError as error:
-            raise UsageError(f"The model's chat template is invalid at line {error.lineno}: {error.message}") from None
+            raise UsageError(f"The model's chat template is invalid at line {error.lineno}: {error.message}") from error
 
     def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         try:
             return self._template.render({"tools": None, "documents": None, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and odd messages can make it fail in any way
-            raise UsageError(f"The model's chat template refused the conversation: {error}") from None
+            raise UsageError(f"The model's chat template refused the conversation: {error}") from error
 
 
 def plain_messages(messages: Any, escape: Callable[[Any], Any]) -> list[dict[str, Any]]:
@@ -87,8 +87,8 @@ def tool_calls_of(calls: Any) -> list[dict[str, Any]]:
     """OpenAI sends a call's arguments as a string of JSON, where templates expect the object."""
     try:
         return [{**call, "function": _with_arguments_read(call["function"])} for call in calls]
-    except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
-        raise UsageError("Each of tool_calls needs a function, with a name and with arguments in JSON.") from None
+    except (TypeError, KeyError, AttributeError, ValueError, RecursionError) as error:
+        raise UsageError("Each of tool_calls needs a function, with a name and with arguments in JSON.") from error
 
 
 def _with_arguments_read(function: Mapping[str, Any]) -> dict[str, Any]:

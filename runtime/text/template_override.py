@@ -40,7 +40,7 @@ class TemplateOverride:
         try:
             texts = {name: value for name, value in json.loads(source).items() if value is not None}
         except (ValueError, RecursionError) as error:
-            raise UsageError(f"--chat-template is not valid JSON: {error}.") from None
+            raise UsageError(f"--chat-template is not valid JSON: {error}.") from error
         stops = texts.pop("stop_words", [])
         if not isinstance(stops, list) or not all(isinstance(stop, str) and stop for stop in stops):
             raise UsageError("In --chat-template, stop_words must be a list of non-empty strings.")
@@ -88,6 +88,6 @@ def _text_of(path: Path) -> str:
         content = path.read_bytes()
         return content.decode(json.detect_encoding(content))
     except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text.") from None
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text.") from error

@@ -25,7 +25,7 @@ class Tokenizer:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
         except Exception as error:  # the library raises nothing narrower
-            raise UsageError(f"tokenizer.json cannot be read: {error}.") from None
+            raise UsageError(f"tokenizer.json cannot be read: {error}.") from error
         # Some files keep these from training, where they would cut or pad a prompt without a word.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -66,8 +66,8 @@ class Tokenizer:
         template, controls = self.template, self._controls
         try:
             plain, escaped = plain_messages(messages, controls.escape), controls.escape(variables or {})
-        except RecursionError:
-            raise UsageError("The conversation is nested too deeply.") from None
+        except RecursionError as error:
+            raise UsageError("The conversation is nested too deeply.") from error
         rendered = template.render(plain, {"add_generation_prompt": open_reply, **escaped})
         self._check(controls.unescape(rendered), limit)
         return controls.encode(rendered)
@@ -105,4 +105,4 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise UsageError(f"The text is not valid Unicode at character {error.start}.") from None
+            raise UsageError(f"The text is not valid Unicode at character {error.start}.") from error

@@ -36,7 +36,8 @@ def python_surface():
 
 
 def flags_in(help_text):
-    return sorted(set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", help_text)))
+    unwrapped = re.sub(r"-\n +", "-", help_text)
+    return sorted(set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", unwrapped)))
 
 
 def http_surface(openapi):

@@ -7,8 +7,7 @@ import lmkiln
 from benchmarks import calibration
 from benchmarks.models import Model
 from lmkiln.artifacts.reader import Artifact
-from lmkiln.runtime import timing
-from lmkiln.runtime.bandwidth import step_bytes
+from lmkiln.runtime.bench import step_bytes, time_prefill
 from lmkiln.runtime.loader import load_model
 from tests.support import models
 
@@ -30,7 +29,7 @@ def test_every_timed_prompt_is_new_and_is_prefilled_whole(onnx_artifact, monkeyp
     monkeypatch.setattr(
         model.executor, "forward", lambda batch: prompts.append(batch.seqs[0].token_ids) or forward(batch)
     )
-    timing.time_prefill(model, 100)
+    time_prefill(model, 100)
     assert [len(prompt) for prompt in prompts] == [100] * 6
     assert len({tuple(prompt[:32]) for prompt in prompts}) == 6
 

@@ -1,3 +1,4 @@
+import errno
 import io
 import json
 import logging
@@ -24,8 +25,10 @@ def lmkiln_cli(monkeypatch, capsys):
         return (caught.value.code, *capsys.readouterr())
 
     monkeypatch.setattr(main.faulthandler, "enable", lambda: None)  # it needs a real stderr
-    monkeypatch.setattr(logging.getLogger("lmkiln"), "handlers", [])
-    return call
+    monkeypatch.setattr(logger := logging.getLogger("lmkiln"), "handlers", [])
+    level = logger.level
+    yield call
+    logger.setLevel(level)
 
 
 def test_help_imports_nothing_heavy():
@@ -179,3 +182,21 @@ def test_a_failed_check_exits_1(lmkiln_cli, artifact):
     (artifact / "probes.safetensors").write_bytes(b"")
     status, out, err = lmkiln_cli("run", artifact, "Hi")
     assert (status, out, len(err.splitlines())) == (1, "", 1)
+
+
+@pytest.mark.parametrize("debug", ["0", "1"])
+def test_a_failure_shows_its_cause_only_when_debugging(lmkiln_cli, model, tmp_path, monkeypatch, debug):
+    monkeypatch.setenv("LMKILN_DEBUG", debug)
+    (model / "config.json").write_text("{")
+    status, _, said = lmkiln_cli("compile", model, "-o", tmp_path / "out")
+    assert (status, said.splitlines()[-1].startswith("error: ")) == (2, True)
+    assert ("Traceback" in said and "JSONDecodeError" in said) == (debug == "1")
+
+
+def test_an_unexpected_os_error_is_not_blamed_on_the_user(checkpoint, tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise OSError(errno.EBADF, "Bad file descriptor")
+
+    monkeypatch.setattr("lmkiln.pipeline.lowering.build_plan", fail)
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        lmkiln.compile(checkpoint(), tmp_path / "out", target="onnx", kv_bits=16)

@@ -8,7 +8,9 @@ import shutil
 import pytest
 
 import lmkiln
+from lmkiln.artifacts.plans import PlanKey
 from lmkiln.artifacts.reader import Artifact
+from lmkiln.compiler.frontend.checkpoint.hub import find_model
 from lmkiln.options import CompileOptions
 from lmkiln.passes.quantise import calibration
 from lmkiln.pipeline import digests, lowering
@@ -246,3 +248,25 @@ def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, monkeyp
     monkeypatch.setattr(host_memory, "_MEMBERSHIPS", tmp_path / "memberships")
     monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
     assert host_memory.free_memory() == 234
+
+
+@pytest.mark.parametrize(
+    ("edited", "weights_change", "plans_change"),
+    [
+        ("runtime/server/app.py", False, False),
+        ("cli/serve.py", False, False),
+        ("plugins/kernels/gemm/gemm.cuh", False, True),
+        ("compiler/backends/onnx/lowering.py", False, True),
+        ("passes/quantise/awq.py", True, True),
+        ("compiler/frontend/models/families.py", True, True),
+    ],
+)
+def test_an_edit_outdates_only_what_that_code_makes(checkpoint, monkeypatch, edited, weights_change, plans_change):
+    source, options, key = find_model(str(checkpoint())), CompileOptions(), PlanKey("onnx", None, 1, "float32", 16)
+    content = digests._content
+    assert (ROOT / edited).is_file() or (ROOT / "interface" / edited).is_file()
+    monkeypatch.setattr(digests, "_code", digests._code.__wrapped__)
+    before = digests.weights_digest(source, options, []), digests.plan_digest(key, options)
+    monkeypatch.setattr(digests, "_content", lambda path: "edited" if path.match(edited) else content(path))
+    after = digests.weights_digest(source, options, []), digests.plan_digest(key, options)
+    assert (before[0] != after[0], before[1] != after[1]) == (weights_change, plans_change)

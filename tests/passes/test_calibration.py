@@ -6,6 +6,7 @@ import sys
 from datetime import timedelta
 
 import pytest
+import safetensors.torch
 import torch
 
 import lmkiln
@@ -13,6 +14,7 @@ from lmkiln.artifacts.reader import Artifact
 from lmkiln.options import CompileOptions
 from lmkiln.passes.quantise import calibration, distributed
 from lmkiln.pipeline.stages import compile_model
+from tests.conftest import QUICK_AWQ
 from tests.support import checkpoints, models
 from tests.support.artifacts import contents
 
@@ -173,3 +175,25 @@ def test_a_nan_weight_is_named(model, tmp_path, stored, name):
     models.edit_weights(model, lambda weights: weights[f"{stored}.weight"].view(-1)[-1:].fill_(torch.nan))
     with pytest.raises(lmkiln.UsageError, match=f"^{name}.weight holds NaN"):
         lmkiln.compile(model, tmp_path / "out", quant="awq", quant_head=True, **QUICK)
+
+
+@pytest.mark.parametrize("quant", ["awq", "smoothquant"])
+def test_the_stored_folds_lead_back_to_the_checkpoints_weights(tmp_path, quant):
+    """InternLM2's rows are reordered too, and its twin has them in our order."""
+    model = models.make_model(tmp_path / "model", "internlm2")
+    models.edit_weights(model, lambda weights: weights["model.layers.1.attention_norm.weight"][::16].mul_(8))
+    options = QUICK_AWQ | {"quant": quant, "no_compensation": True, "target": "onnx", "kv_bits": 16}
+    artifact, original = Artifact(lmkiln.compile(model, tmp_path / "out", **options)), models.read_weights(model)
+    folds = safetensors.torch.load(artifact.read("folds.safetensors"))
+    assert folds["layers.1.qkv.input_scales"].std() > 0.1
+
+    def folded(name, stored):
+        rows = stored[folds.get(f"{name}.output_order", slice(None))] * folds.get(f"{name}.input_scales", 1)
+        return (rows.movedim(0, -1) / folds.get(f"{name}.output_scales", 1)).movedim(-1, 0)
+
+    gain = folded("layers.1.attention_norm", original["model.layers.1.attention_norm.weight"])
+    torch.testing.assert_close(artifact.tensor("layers.1.attention_norm.weight"), gain)
+    for name, theirs in {"qkv": "attention.wqkv", "o": "attention.wo", "down": "feed_forward.w2"}.items():
+        ours = models.stored_weight(lambda part, name=name: artifact.tensor(f"layers.1.{name}.{part}"))
+        expected = folded(f"layers.1.{name}", original[f"model.layers.1.{theirs}.weight"])
+        assert (ours - expected).norm() < (0.15 if quant == "awq" else 0.02) * expected.norm(), name

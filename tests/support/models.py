@@ -141,7 +141,7 @@ def transformers_model(folder, artifact=None):
         stored = Artifact(artifact).tensor
         with torch.no_grad():
             for index, layer in enumerate(model.model.layers):
-                _copy_layer(layer, lambda name, index=index: stored(f"layers.{index}.{name}"))
+                _copy_layer(layer, lambda name, index=index: stored(f"layers.{index}.{name}"), head_order(model.config))
     return model
 
 
@@ -155,34 +155,54 @@ def round_inputs(linear):
     linear.register_forward_pre_hook(rounded)
 
 
-def _copy_layer(layer, stored):
+def stored_weight(part):
+    """A quantised weight, decoded from the documented layouts without lmkiln's own code. `part` reads its tensors."""
+    codes, scales = part("codes"), part("scales").float()
+    if codes.dtype == torch.int8:
+        return codes * scales[:, None]
+    column = torch.arange(2 * codes.shape[1])
+    group = column * scales.shape[1] // len(column)
+    values = codes[:, column // 2] // 16 ** (column % 2) % 16
+    return (values - part("zeros")[:, group]) * scales[:, group]
+
+
+def _copy_layer(layer, stored, head_order):
+    """`head_order` is that of the columns in the artifact's query and key heads."""
     attention, mlp = layer.self_attn, layer.mlp
-    layer.input_layernorm.weight.copy_(stored("attention_norm.weight"))
-    layer.post_attention_layernorm.weight.copy_(stored("mlp_norm.weight"))
+    is_gemma = hasattr(layer, "pre_feedforward_layernorm")  # whose gains are stored less one
+    mlp_norm = layer.pre_feedforward_layernorm if is_gemma else layer.post_attention_layernorm
+    layer.input_layernorm.weight.copy_(stored("attention_norm.weight") - int(is_gemma))
+    mlp_norm.weight.copy_(stored("mlp_norm.weight") - int(is_gemma))
     linears = {
-        "qkv": [attention.q_proj, attention.k_proj, attention.v_proj],
+        "qkv": [module for name, module in attention.named_children() if re.fullmatch("(q|k|v|qkv)_proj", name)],
         "o": [attention.o_proj],
-        "gate_up": [mlp.gate_proj, mlp.up_proj],
+        "gate_up": [module for name, module in mlp.named_children() if re.fullmatch("(gate|up|gate_up)_proj", name)],
         "down": [mlp.down_proj],
     }
     for name, parts in linears.items():
-        # Decoded from the documented layouts, without lmkiln's own code.
-        codes, scales = stored(f"{name}.codes"), stored(f"{name}.scales").float()
-        if codes.dtype == torch.int8:
-            weight = codes * scales[:, None]
-        else:
-            column = torch.arange(2 * codes.shape[1])
-            group = column * scales.shape[1] // len(column)
-            values = codes[:, column // 2] // 16 ** (column % 2) % 16
-            weight = (values - stored(f"{name}.zeros")[:, group]) * scales[:, group]
-        row = 0
-        for part in parts:
-            part.weight.copy_(weight[row : row + part.out_features])
+        weight = stored_weight(lambda part, name=name: stored(f"{name}.{part}"))
+        rows = torch.arange(len(weight))
+        if name == "qkv":
+            heads = rows.view(-1, len(head_order))[: -attention.config.num_key_value_heads]
+            heads.copy_(heads[:, head_order.argsort()])
+        for part, own in zip(parts, rows.split([part.out_features for part in parts]), strict=True):
+            part.weight.copy_(weight[own])
             if part.bias is not None:
-                part.bias.copy_(stored(f"{name}.bias")[row : row + part.out_features])
-            if codes.dtype == torch.int8:
+                part.bias.copy_(stored(f"{name}.bias")[own])
+            if stored(f"{name}.codes").dtype == torch.int8:
                 round_inputs(part)
-            row += part.out_features
+
+
+def head_order(config):
+    """As docs/artifact.md has it: of each pair of columns that rotate together, one lies in each half of the head."""
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rotated = int(size * config.rope_parameters.get("partial_rotary_factor", 1))
+    columns, middle = list(range(size)), (size + rotated) // 2
+    if config.model_type == "glm4":
+        first, second = columns[0:rotated:2], columns[1:rotated:2]
+    else:
+        first, second = columns[: rotated // 2], columns[rotated // 2 : rotated]
+    return torch.tensor(first + columns[rotated:middle] + second + columns[middle:])
 
 
 def transformers_logits(model, token_ids):

@@ -19,14 +19,14 @@ CACHE_FLIPS, W8A8_FLIPS = 0.75, 1.5
 
 
 class RoundedCache(transformers.DynamicCache):
-    def __init__(self, bits):
+    def __init__(self, bits, head_order):
         super().__init__()
-        self.bits = bits
+        self.bits, self.head_order = bits, head_order
 
     def update(self, keys, values, *others, **named):
         if self.bits < 16:
-            mix = mixing_matrix(keys.shape[-1])
-            keys, values = round_heads(keys @ mix, self.bits) @ mix, round_heads(values, self.bits)
+            mix = mixing_matrix(keys.shape[-1])[self.head_order.argsort()]
+            keys, values = round_heads(keys @ mix, self.bits) @ mix.T, round_heads(values, self.bits)
         return super().update(keys, values, *others, **named)
 
 
@@ -43,7 +43,9 @@ def check_parity(source, output, quant, dtype, kv_bits=(16,), **options):
 def _check_engine(engine, oracle, bits, dtype):
     def expected(tokens):
         # The cache goes by position, because transformers has renamed it.
-        return oracle(torch.tensor([tokens]), None, None, RoundedCache(bits)).logits[0]
+        return oracle(torch.tensor([tokens]), None, None, RoundedCache(bits, models.head_order(oracle.config))).logits[
+            0
+        ]
 
     tokens, unrounded = models.some_tokens(70), copy.deepcopy(oracle)
     hooked = [module._forward_pre_hooks for module in unrounded.modules() if module._forward_pre_hooks]

@@ -28,7 +28,7 @@ def require_content(path: Path) -> None:
         with path.open("rb") as file:
             start = file.read(64)
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     if start.startswith(b"version https://git-lfs"):
         raise UsageError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
@@ -39,8 +39,8 @@ def read_text(path: Path) -> str:
     content = path.read_bytes()
     try:
         return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text.") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text.") from error
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def parse_quant_config(settings: Fields) -> QuantConfig:
         try:
             re.compile(pattern)
         except re.error as error:
-            raise UsageError(f"{settings.file} names layers by the invalid pattern {pattern!r}: {error}.") from None
+            raise UsageError(f"{settings.file} names layers by the invalid pattern {pattern!r}: {error}.") from error
     return QuantConfig(method, rules)
 
 

@@ -110,7 +110,7 @@ def _read_safetensors(path: Path) -> dict[str, Lazy]:
     try:
         file = safe_open(path, "pt")
     except SafetensorError as error:
-        raise _damaged(path, error) from None
+        raise _damaged(path, error) from error
     tensors = {}
     for name in file.keys():  # noqa: SIM118 - it is no mapping
         stored, load = file.get_slice(name), functools.partial(file.get_tensor, name)
@@ -124,12 +124,12 @@ def _read_pickle(path: Path) -> dict[str, Lazy]:
     try:
         # Files from before torch 1.6 are no archives, and cannot be mapped.
         content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
         raise UsageError(
             f"{path} is damaged, or holds objects other than tensors. Those could run code, so lmkiln leaves it shut."
-        ) from None
+        ) from error
     except Exception as error:  # a damaged pickle can fail in any way
-        raise _damaged(path, error) from None
+        raise _damaged(path, error) from error
     if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
         raise UsageError(f"{path} should hold tensors by name, as `save_pretrained` writes them.")
     return {str(name): Lazy(tuple(tensor.shape), tensor.dtype, tensor.detach) for name, tensor in content.items()}

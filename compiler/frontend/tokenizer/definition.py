@@ -52,7 +52,7 @@ def _added_tokens(folder: Path, settings: Fields) -> dict[int, AddedToken]:
             for token_id, entry in (entries | settings.section("added_tokens_decoder")).items()
         }
     except (KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"The added tokens of {folder} cannot be read: {error!r}.") from None
+        raise UsageError(f"The added tokens of {folder} cannot be read: {error!r}.") from error
 
 
 def _qwen(folder: Path) -> tokenizers.Tokenizer:
@@ -62,7 +62,7 @@ def _qwen(folder: Path) -> tokenizers.Tokenizer:
     try:
         tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
     except Exception as error:  # the library raises nothing narrower
-        raise UsageError(f"The vocab.json and merges.txt of {folder} cannot be read: {error}.") from None
+        raise UsageError(f"The vocab.json and merges.txt of {folder} cannot be read: {error}.") from error
     tokenizer.normalizer = normalizers.NFC()
     words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), "isolated")
     in_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -33,8 +33,8 @@ def convert(path: Path, settings: Fields, added: Mapping[int, AddedToken]) -> to
         proto = ModelProto.FromString(path.read_bytes())
         proto.normalizer_spec.add_dummy_prefix &= settings.flag("add_prefix_space", True)
         original = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
-    except (DecodeError, RuntimeError, ValueError):
-        raise UsageError(f"{path} is not a SentencePiece model, and there is no tokenizer.json beside it.") from None
+    except (DecodeError, RuntimeError, ValueError) as error:
+        raise UsageError(f"{path} is not a SentencePiece model, and there is no tokenizer.json beside it.") from error
     for token_id, token in added.items():
         if 0 <= token_id < len(proto.pieces) and proto.pieces[token_id].piece != token.content:
             proto.pieces[token_id].piece, proto.pieces[token_id].type = token.content, _Piece.CONTROL

@@ -30,7 +30,7 @@ class Hccl:
         try:
             self._library = ctypes.CDLL(_LIBRARY)
         except OSError as error:
-            raise UsageError(f"--tp needs HCCL, which cannot be loaded ({error}). {SET_UP_CANN}.") from None
+            raise UsageError(f"--tp needs HCCL, which cannot be loaded ({error}). {SET_UP_CANN}.") from error
         self._acl = acl
         self._stream = acl.call("rt.create_stream")
         cleanup.callback(acl.call, "rt.destroy_stream_force", self._stream)  # the plain one would wait for a dead rank
@@ -52,7 +52,7 @@ class Hccl:
             )
             self._acl.call("rt.synchronize_stream_with_timeout", self._stream, 1000 * STEP_LIMIT)
         except CheckError as error:  # the cause is likely to lie with another rank, which is then named
-            raise LostContactError(f"The ranks lost contact: {error}") from None
+            raise LostContactError(f"The ranks lost contact: {error}") from error
 
     def _call(self, name: str, *arguments: Any) -> None:
         function = self._library[name]

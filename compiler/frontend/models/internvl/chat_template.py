@@ -82,7 +82,7 @@ def _read_format(path: Path, name: str) -> _Format | None:
     try:
         tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError) as error:
-        raise UsageError(f"{path} is damaged: {error}.") from None
+        raise UsageError(f"{path} is damaged: {error}.") from error
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         match _keywords(call):
             case {

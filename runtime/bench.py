@@ -1,20 +1,27 @@
-"""Times the real engine loop: scheduling, paging and sampling included."""
+"""Times a loaded model through the real engine loop, and measures the memory bandwidth that bounds its decoding."""
 
 import gc
 import random
 import statistics
 from dataclasses import dataclass
 
+import torch
+
 from lmkiln.errors import UsageError
-from lmkiln.runtime.bandwidth import now, step_bytes
+from lmkiln.plugins.cuda.timing import Stopwatch, time_runs
 from lmkiln.runtime.core.request import Request
+from lmkiln.runtime.executors.base import Executor
 from lmkiln.runtime.loader import LoadedModel
+from lmkiln.runtime.multimodal.encoder import Encoder
 from lmkiln.runtime.sampling.params import SamplingParams
 
 _TIMED_STEPS = 32
 _WARM_STEPS = 4
 _PREFILL_RUNS = 5
 _PROMPTS = random.Random(0)  # no two are alike, so none is served from the prefix cache
+_VISION_RUNS = 5
+_SWEPT_BYTES = {"cuda": 2**30, "cpu": 2**28}  # far more than any cache holds
+_SWEEPS = 5
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,13 @@ class DecodeTiming:
 class PrefillTiming:
     tokens: int
     first_token_ms: float
+    tokens_per_s: float
+
+
+@dataclass(frozen=True)
+class VisionTiming:
+    tiles: int
+    encode_ms: float
     tokens_per_s: float
 
 
@@ -52,10 +66,10 @@ def time_decode(model: LoadedModel, batch: int, context: int) -> DecodeTiming:
     while len(requests[-1].token_ids) < requests[-1].prompt_length + _WARM_STEPS:
         loop.step()
 
-    start, before = now(model.executor.device), sum(request.length for request in requests)
+    stopwatch, before = Stopwatch(executor.device), sum(request.length for request in requests)
     for _ in range(_TIMED_STEPS):
         loop.step()
-    seconds, tokens = now(model.executor.device) - start, sum(request.length for request in requests) - before
+    seconds, tokens = stopwatch.stop().seconds(), sum(request.length for request in requests) - before
     step = seconds / _TIMED_STEPS
     return DecodeTiming(
         batch, context, 1e3 * step, tokens / seconds, step_bytes(executor, batch * context) / step / 1e9
@@ -68,13 +82,36 @@ def time_prefill(model: LoadedModel, tokens: int) -> PrefillTiming:
     loop, times = model.new_loop(), []
     for _ in range(1 + _PREFILL_RUNS):
         request = _request(model, tokens, max_tokens=1)
-        start = now(model.executor.device)
+        stopwatch = Stopwatch(model.executor.device)
         loop.add(request)
         while request.finish_reason is None:
             loop.step()
-        times.append(now(model.executor.device) - start)
+        times.append(stopwatch.stop().seconds())
     seconds = statistics.median(times[1:])
     return PrefillTiming(tokens, 1e3 * seconds, tokens / seconds)
+
+
+def time_vision(encoder: Encoder, tiles: int) -> VisionTiming:
+    """From tiles on the host to their features on the device. The median, after one run to warm up."""
+    size = encoder.config.tiling.size
+    pixels = torch.randint(256, (tiles, size, size, 3), dtype=torch.uint8, pin_memory=encoder.device.type == "cuda")
+    seconds = statistics.median(time_runs(lambda: encoder.encode(pixels), encoder.device, 1 + _VISION_RUNS)[1:])
+    return VisionTiming(tiles, 1e3 * seconds, tiles * encoder.config.tokens_per_tile / seconds)
+
+
+def measure_bandwidth(device: torch.device) -> float:
+    """Bytes a second, in the fastest of a few sums over a large tensor."""
+    swept = torch.ones(_SWEPT_BYTES[device.type] // 4, device=device)
+    return _SWEEPS * swept.nbytes / min(time_runs(lambda: [swept.sum() for _ in range(_SWEEPS)], device, _SWEEPS))
+
+
+def step_bytes(executor: Executor, cached_tokens: int) -> int:
+    """This rank's weights and that much of its cache. An embedding counts only where it is also the head."""
+    plan = executor.plan
+    modules = {name: binding.sources[0].split(".")[0] for name, binding in plan.weights.items()}
+    unread = "embedding" if {"head", "logits"} & set(modules.values()) else None
+    weights = sum(size for name, size in executor.session.weight_bytes.items() if modules[name] != unread)
+    return weights + cached_tokens * plan.page_bytes(executor.key) // plan.page_size
 
 
 def _require_room(model: LoadedModel, tokens: int) -> None:
