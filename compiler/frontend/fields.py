@@ -40,10 +40,11 @@ class Fields:
             raise self._invalid(key, "a list of strings")
         return value
 
-    def numbers(self, key: str, length: int) -> list[float]:
-        value = self.values.get(key)
-        if not isinstance(value, list) or len(value) != length or not all(type(x) in (int, float) for x in value):
-            raise self._invalid(key, f"a list of {length} numbers")
+    def numbers(self, key: str, length: int, least: float = 0) -> list[float]:
+        value: Any = self.values.get(key)
+        fits = isinstance(value, list) and len(value) == length
+        if not fits or not all(type(x) in (int, float) and least <= x < math.inf for x in value):
+            raise self._invalid(key, f"a list of {length} numbers from {least:g} up")
         return value
 
     def section(self, key: str) -> dict[str, Any]:

@@ -61,8 +61,13 @@ class Reference:
         with _transformers("load this model") as library:
             if kind not in library.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
                 raise NoReference(f"transformers has no language model of the type {kind}")
+            config = library.AutoConfig.from_pretrained(source.folder.path, trust_remote_code=False)
+            rope = config.get_text_config().rope_parameters
+            if "long_factor" in rope and source.decoder.context > rope["original_max_position_embeddings"]:
+                rope["short_factor"] = rope["long_factor"]  # a long artifact uses LongRoPE's long factors throughout
             load = library.AutoModelForCausalLM.from_pretrained
-            self._model = load(source.folder.path, dtype=torch.float32, trust_remote_code=False).to(self.device)
+            self._model = load(source.folder.path, config=config, dtype=torch.float32, trust_remote_code=False)
+            self._model.to(self.device)
 
     @property
     def shape(self) -> tuple[int, int, int]:

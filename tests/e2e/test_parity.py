@@ -42,11 +42,14 @@ def test_onnx(check, family, quant, dtype):
     ("card", "family", "quant", "dtype", "kv_bits"),
     [
         *(GPU.param(family, quant, "float16", KV_BITS) for family, quant in [*CASES, ("llama", "w8a8")]),
-        *(GPU.param(family, quant, "bfloat16", (16,)) for family, quant in CASES),
+        *(GPU.param(family, quant, "bfloat16", (16,)) for family, quant in CASES if family not in models.VARIANTS),
+        GPU.param("gemma3_text", "awq", "bfloat16", (16,)),
         *(card.param("qwen3", "awq", "float16", KV_BITS) for card in OLDER),
         EMULATED_HOPPER.param("llama", "awq", "float16", (16,)),
         EMULATED_HOPPER.param("qwen2", "none", "float16", (16,)),
         EMULATED_AMPERE.param("qwen3", "none", "bfloat16", (16,)),
+        EMULATED_AMPERE.param("gemma3_text", "awq", "float16", (16,)),
+        EMULATED_AMPERE.param("phi3", "none", "float16", (8,)),
         EMULATED_AMPERE.param("mistral", "gptq_act_order", "float16", (4,)),
     ],
 )
@@ -57,6 +60,7 @@ def test_cuda(check, monkeypatch, card, family, quant, dtype, kv_bits):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "kv_bits"), [("float16", KV_BITS), ("bfloat16", (16,))])
-def test_cuda_with_the_heads_of_large_models(tmp_path, dtype, kv_bits):
-    model = models.make_model(tmp_path / "model", "qwen3", head_dim=128)
+@pytest.mark.parametrize(("family", "head_dim"), [("qwen3", 128), ("gemma3_text", 256), ("glm4", 128), ("llama", 96)])
+def test_cuda_with_the_heads_of_large_models(tmp_path, family, head_dim, dtype, kv_bits):
+    model = models.make_model(tmp_path / "model", family, head_dim=head_dim)
     check_parity(model, tmp_path / "out", "none", dtype, kv_bits, target="cuda")

@@ -43,6 +43,11 @@ def cuda_plan(folder, scratch):
             id="Qwen2-72B",
         ),
         pytest.param("llama", (6656, 17920, 52, None, 32000), GPTQ, {"W4A16Linear": 9, "Permute": 9}, id="Llama-30B"),
+        pytest.param("phi3", (5120, 17920, 40, 10, 100352), AWQ, {"W4A16SwiGLU": 3}, id="Phi-4"),
+        pytest.param("phi3", (3072, 8192, 32, 32, 32064), None, {"Linear": 13}, id="Phi-3-mini"),
+        pytest.param("glm4", (6144, 23040, 48, 2, 151552), GPTQ, {"W4A16SwiGLU": 3}, id="GLM-4-32B"),
+        pytest.param("gemma3_text", (3840, 15360, 16, 8, 262208), AWQ, {"W4A16GeGLU": 3}, id="Gemma-3-12B"),
+        pytest.param("gemma3_text", (1152, 6912, 4, 1, 262144), None, {"Linear": 13}, id="Gemma-3-1B"),
         pytest.param("qwen3", (5120, 25600, 64, 8, 151936), None, {"Linear": 13}, id="Qwen3-32B"),
     ],
 )

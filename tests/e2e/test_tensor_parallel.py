@@ -46,6 +46,12 @@ def test_two_three_and_four_ranks_give_the_logits_of_one(kept_ranks, tmp_path, c
             assert error < (W8A8 if case == "w8a8" else ROUNDED_CACHE.get(bits, EXACT)), (bits, tp)
 
 
+@pytest.mark.parametrize("family", models.VARIANTS)
+def test_each_variant_on_three_ranks(kept_ranks, checkpoint, tmp_path, family):
+    lmkiln.compile(checkpoint(family), tmp_path, target="onnx", dtype="float32", tp=[1, 3], kv_bits=16, **QUICK_AWQ)
+    assert error_against_one_rank(tmp_path, 3) < EXACT
+
+
 def test_half_precision(kept_ranks, checkpoint, tmp_path):
     lmkiln.compile(checkpoint("qwen3"), tmp_path, target="onnx", dtype="float16", tp=[1, 3], kv_bits=16)
     assert error_against_one_rank(tmp_path, 3) < 5e-3

@@ -51,6 +51,14 @@ def test_ranks_that_share_a_card_match_one(enter, tmp_path, card, case, degrees,
         check_generation(engine, tolerance)
 
 
+@pytest.mark.parametrize(("card", "family"), [GPU.param(family) for family in models.VARIANTS])
+def test_each_variant_on_two_ranks(enter, checkpoint, tmp_path, card, family):
+    lmkiln.compile(
+        checkpoint(family), tmp_path, target="cuda", arch=enter(card).name, tp=[1, 2], kv_bits=16, dtype="float16"
+    )
+    assert error_against_one_rank(tmp_path, 2) < TOLERANCE["float16"]
+
+
 @pytest.mark.parametrize(("card", "case"), [GPU.param("gptq-act-order"), EMULATED_AMPERE.param("float")])
 def test_the_collective_plugins_walked_node_by_node(rtx, enter, tmp_path, monkeypatch, card, case):
     architecture = enter(card)

@@ -1,5 +1,6 @@
 """Tiny checkpoints, written by transformers."""
 
+import copy
 import json
 import re
 import shutil
@@ -29,14 +30,32 @@ _COMMON = {
     "max_position_embeddings": 320,
     "bos_token_id": None,
     "eos_token_id": 257,
+    "pad_token_id": None,
 }
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen2": {"num_attention_heads": 8, "tie_word_embeddings": True},
     "qwen3": {"head_dim": 64, "num_attention_heads": 3, "num_key_value_heads": 1, "attention_bias": True},
 }
-# Past the frontend these two differ little from Llama, so slow tests leave them out.
-ALL_FAMILIES = FAMILIES | {"mistral": {"sliding_window": 24}, "internlm2": {"attention_bias": True}}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1 + pair / 8 for pair in range(12)],
+    "long_factor": [1 + pair for pair in range(12)],
+}
+# Each has something that Llama lacks. Slow tests of what all families share leave them out.
+VARIANTS = {
+    "internlm3": {"attention_bias": True},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 24, "mlp_bias": True},
+    "phi3": {
+        "partial_rotary_factor": 0.75,
+        "rope_scaling": LONGROPE,
+        "max_position_embeddings": 1280,
+        "original_max_position_embeddings": 320,
+    },
+    "glm4": {"head_dim": 32},
+    "gemma3_text": {"head_dim": 64, "query_pre_attn_scalar": 40, "sliding_window": 24, "sliding_window_pattern": 2},
+}
+ALL_FAMILIES = FAMILIES | {"mistral": {"sliding_window": 24}, "internlm2": {"attention_bias": True}} | VARIANTS
 _INTERNLM2_NAMES = {
     "embed_tokens": "tok_embeddings",
     "input_layernorm": "attention_norm",
@@ -59,23 +78,43 @@ def byte_tokenizer():
 
 
 def make_model(folder, family, shard_size="1GB", **settings):
-    """Fresh models have zero biases and unit gains, which hide faults in both. These have neither."""
     torch.manual_seed(0)
-    settings = _COMMON | ALL_FAMILIES[family] | settings
-    config = transformers.AutoConfig.for_model("llama" if family == "internlm2" else family, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    config = text_config("llama" if family.startswith("internlm") else family, **ALL_FAMILIES[family] | settings)
+    save_randomised(transformers.AutoModelForCausalLM.from_config(config), folder, max_shard_size=shard_size)
+    if family == "internlm2":
+        _rewrite_as_internlm2(folder, config)
+    if family == "internlm3":
+        _rewrite_as_internlm3(folder)
+    return folder
+
+
+def text_config(model_type, **settings):
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | settings))
+
+
+def save_randomised(model, folder, **saving):
+    """Fresh models have zero biases and unit gains, which hide faults in both. These have neither."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim == 2:
                 weight.normal_(0, weight.shape[1] ** -0.5)
+            elif name.endswith("bias"):
+                weight.normal_(0, 0.5)
             else:
-                weight.normal_(0, 0.5) if name.endswith("bias") else weight.uniform_(0.5, 1.5)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+                weight.uniform_(0.5, 1.5).sub_(int("gemma" in model.config.model_type))  # Gemma stores gains less one
+    model.save_pretrained(folder, **saving)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|end|>"}))
-    if family == "internlm2":
-        _rewrite_as_internlm2(folder, config)
     return folder
+
+
+def _rewrite_as_internlm3(folder):
+    """Only Q, K and V have a bias, so the twin's output projection gets one of zeros."""
+    edit_weights(folder, lambda weights: [x.zero_() for name, x in weights.items() if name.endswith("o_proj.bias")])
+    shutil.copytree(folder, folder / ORACLE)
+    write_weights(folder, {name: x for name, x in read_weights(folder).items() if not name.endswith("o_proj.bias")})
+    kind = {"model_type": "internlm3", "architectures": ["InternLM3ForCausalLM"], "qkv_bias": True, "bias": False}
+    edit_json(folder / "config.json", attention_bias=None, mlp_bias=None, **kind)
 
 
 def _rewrite_as_internlm2(folder, config):
@@ -187,7 +226,7 @@ def _copy_layer(layer, stored, head_order):
             heads.copy_(heads[:, head_order.argsort()])
         for part, own in zip(parts, rows.split([part.out_features for part in parts]), strict=True):
             part.weight.copy_(weight[own])
-            if part.bias is not None:
+            if part.bias is not None and part.bias.any():
                 part.bias.copy_(stored(f"{name}.bias")[own])
             if stored(f"{name}.codes").dtype == torch.int8:
                 round_inputs(part)

@@ -10,7 +10,12 @@ from lmkiln.compiler.frontend.models.rope import SESSION_LEN
 from lmkiln.compiler.frontend.models.specs import DecoderSpec
 from lmkiln.errors import UsageError
 
-_WITH_IMAGES = ("InternVLChatModel", "InternVLForConditionalGeneration")
+_MULTIMODAL = (
+    "InternVLChatModel",
+    "InternVLForConditionalGeneration",
+    "Gemma3ForConditionalGeneration",
+    "Mistral3ForConditionalGeneration",
+)
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -35,7 +40,7 @@ def _family_name(values: dict[str, Any]) -> str:
         return name
     found = classes[0] if isinstance(classes, list) and classes else name
     kind = "mixture-of-experts architecture" if any(values.get(key) for key in _EXPERT_KEYS) else "architecture"
-    supported = ", ".join([*(family.architecture for family in FAMILIES.values()), *_WITH_IMAGES])
+    supported = ", ".join([*(family.architecture for family in FAMILIES.values()), *_MULTIMODAL])
     raise UsageError(f"The {kind} {found} (model_type {name!r}) is not supported. Supported: {supported}.")
 
 

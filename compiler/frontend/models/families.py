@@ -4,8 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lmkiln.compiler.frontend.fields import Fields
+import torch
+
+from lmkiln.artifacts.plans import DTYPES
+from lmkiln.compiler.frontend.fields import Fields, checkpoint_dtype
 from lmkiln.compiler.frontend.models.llama import LLAMA_NAMES, llama_decoder
+from lmkiln.compiler.frontend.models.rope import read_partial_rope, read_rope_by_layer_type
 from lmkiln.compiler.frontend.models.specs import DecoderSpec, Names
 
 Describe = Callable[[Fields], DecoderSpec]
@@ -87,3 +91,110 @@ _INTERNLM2_NAMES = {
 def internlm2(config: Fields) -> DecoderSpec:
     decoder = llama_decoder(config, biases=dict.fromkeys(("qkv", "o"), config.flag("bias")))
     return replace(decoder, qkv_by_kv_head=True)
+
+
+@_family("internlm3", "InternLM3ForCausalLM", max_position_embeddings=32768, num_key_value_heads=32)
+def internlm3(config: Fields) -> DecoderSpec:
+    others = dict.fromkeys(("o", "gate_up", "down"), config.flag("bias"))
+    return llama_decoder(config, biases={"qkv": config.flag("qkv_bias"), **others})
+
+
+_SMOLLM3: dict[str, Any] = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 4,
+    "rope_theta": 2e6,
+    "tie_word_embeddings": True,
+}
+
+
+@_family("smollm3", "SmolLM3ForCausalLM", **_SMOLLM3)
+def smollm3(config: Fields) -> DecoderSpec:
+    """Llama, with no rotary embedding in some layers (NoPE)."""
+    layers, interval = config.count("num_hidden_layers"), config.count("no_rope_layer_interval", 4)
+    if "no_rope_layers" in config.values:  # despite its name, 1 marks a layer that rotates
+        nope = [layer for layer, rotates in enumerate(config.numbers("no_rope_layers", layers)) if not rotates]
+    else:
+        nope = list(range(interval - 1, layers, interval))
+    slides = config.flag("use_sliding_window")
+    decoder = llama_decoder(config, biases=_llama_biases(config), sliding=lambda layer: slides and layer in nope)
+    return decoder.with_attention(nope, frequencies=(), rotary_scale=1.0)
+
+
+_PHI3_NAMES = LLAMA_NAMES | {
+    "qkv": ("model.layers.{}.self_attn.qkv_proj",),
+    "gate_up": ("model.layers.{}.mlp.gate_up_proj",),
+}
+_PHI3: dict[str, Any] = {
+    "max_position_embeddings": 4096,
+    "original_max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+}
+
+
+@_family("phi3", "Phi3ForCausalLM", _PHI3_NAMES, **_PHI3)
+def phi3(config: Fields) -> DecoderSpec:
+    """Phi-3, Phi-3.5, Phi-4 and Phi-4-mini."""
+    scaling = config.section("rope_scaling")
+    if scaling.get("rope_type", scaling.get("type")) in ("su", "yarn"):  # LongRoPE's earlier names
+        config = Fields(config.values | {"rope_scaling": scaling | {"rope_type": "longrope"}})
+    return llama_decoder(config, sliding=lambda layer: True, rope=read_partial_rope)
+
+
+_GLM4_NAMES = LLAMA_NAMES | {
+    "attention_output_norm": ("model.layers.{}.post_self_attn_layernorm",),
+    "gate_up": ("model.layers.{}.mlp.gate_up_proj",),
+    "mlp_output_norm": ("model.layers.{}.post_mlp_layernorm",),
+}
+_GLM4: dict[str, Any] = {
+    "max_position_embeddings": 131072,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "partial_rotary_factor": 0.5,
+    "rms_norm_eps": 1.5625e-7,
+    "attention_bias": True,
+}
+
+
+@_family("glm4", "Glm4ForCausalLM", _GLM4_NAMES, **_GLM4)
+def glm4(config: Fields) -> DecoderSpec:
+    decoder = llama_decoder(config, biases={"qkv": config.flag("attention_bias")}, rope=read_partial_rope)
+    return replace(decoder.with_layers(sandwich_norms=True), interleaved_rotary=True)
+
+
+_GEMMA3_NAMES = LLAMA_NAMES | {
+    "attention_output_norm": ("model.layers.{}.post_attention_layernorm",),
+    "mlp_norm": ("model.layers.{}.pre_feedforward_layernorm",),
+    "mlp_output_norm": ("model.layers.{}.post_feedforward_layernorm",),
+}
+_GEMMA3: dict[str, Any] = {  # Gemma's own files leave out every key that has its default
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+
+
+@_family("gemma3_text", "Gemma3ForCausalLM", _GEMMA3_NAMES, **_GEMMA3)
+def gemma3(config: Fields) -> DecoderSpec:
+    for key in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
+        config.require_default(key, False)
+    period = config.count("sliding_window_pattern", 6)
+    decoder = llama_decoder(
+        config,
+        biases=dict.fromkeys(("qkv", "o"), config.flag("attention_bias")),
+        qk_norm=True,
+        sliding=lambda layer: (layer + 1) % period != 0,
+        rope=read_rope_by_layer_type,
+        activation_key="hidden_activation",
+    )
+    decoder = decoder.with_attention(scale=config.number("query_pre_attn_scalar", 256) ** -0.5)
+    # Rounded as it was in training: the square root of 3,072 is 55.5 in bfloat16.
+    embedding_scale = torch.tensor(decoder.hidden**0.5, dtype=DTYPES[checkpoint_dtype(config)]).item()
+    return replace(decoder.with_layers(sandwich_norms=True), gain_offset=1.0, embedding_scale=embedding_scale)

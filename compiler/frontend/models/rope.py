@@ -24,18 +24,39 @@ class Rope(NamedTuple):
 
 def read_rope(config: Fields, head_dim: int, layer_type: str = FULL) -> Rope:
     """For a family whose layers all rotate whole heads, and rotate them alike."""
-    settings = rope_settings(config)
+    settings = _rope_settings(config)
     settings.require_default("partial_rotary_factor", 1)
-    return make_rope(settings, head_dim)
+    return _make_rope(settings, head_dim)
 
 
-def make_rope(rope: Fields, head_dim: int) -> Rope:
-    """From `rope_settings`."""
-    rope.require_default("rope_type", "default", "linear", "llama3", "yarn", "dynamic")
+def read_partial_rope(config: Fields, head_dim: int, layer_type: str = FULL) -> Rope:
+    """For a family that rotates only the share of each head that `partial_rotary_factor` gives."""
+    settings = _rope_settings(config)
+    width = int(head_dim * settings.number("partial_rotary_factor", 1))
+    if width % 2 or not 0 < width <= head_dim:
+        raise settings.unimplemented("partial_rotary_factor")
+    return _make_rope(settings, width)
+
+
+def read_rope_by_layer_type(config: Fields, head_dim: int, layer_type: str) -> Rope:
+    """As Gemma has it. In older configs `rope_theta` and `rope_scaling` are those of the full-attention layers only."""
+    if not set(config.section("rope_parameters")) <= {FULL, SLIDING}:
+        raise config.unimplemented("rope_parameters")
+    own = config.within("rope_parameters").section(layer_type)
+    if layer_type == FULL:
+        own = {"rope_theta": config.number("rope_theta", 1e6)} | own | config.section("rope_scaling")
+    else:
+        own = {"rope_theta": config.number("rope_local_base_freq", 10_000)} | own
+    return read_rope(Fields(config.values | {"rope_scaling": own}), head_dim)
+
+
+def _make_rope(rope: Fields, width: int) -> Rope:
+    """From `_rope_settings`, for that many rotating columns."""
+    rope.require_default("rope_type", "default", "linear", "llama3", "yarn", "longrope", "dynamic")
     rope.require_default("rope_interleaved", False)
     context = rope.count("max_position_embeddings")
     theta, scale = rope.number("rope_theta", 10_000), 1.0
-    frequencies = 1 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)  # float32, as in training
+    frequencies = 1 / theta ** (torch.arange(0, width, 2).float() / width)  # float32, as in training
     match rope.values["rope_type"]:
         case "linear":
             frequencies /= rope.number("factor")
@@ -48,9 +69,11 @@ def make_rope(rope: Fields, head_dim: int) -> Rope:
                 raise rope.unimplemented("rope_theta")
             original = rope.count(_ORIGINAL, context)
             factor = rope.number("factor", context / original)
-            frequencies = _blend(frequencies, factor, _kept_by_yarn(rope, theta, head_dim, original))
+            frequencies = _blend(frequencies, factor, _kept_by_yarn(rope, theta, width, original))
             scale = _attention_factor(rope, factor)
             context = max(context, int(original * factor))  # Qwen's configs leave the unstretched length in place
+        case "longrope":
+            return _longrope(rope, frequencies, context)
         case "dynamic":
             log.warning(
                 "Dynamic RoPE scaling starts past max_position_embeddings, where it would outdate the cached keys. "
@@ -60,7 +83,7 @@ def make_rope(rope: Fields, head_dim: int) -> Rope:
     return Rope(tuple(frequencies.tolist()), scale, context)
 
 
-def rope_settings(config: Fields) -> Fields:
+def _rope_settings(config: Fields) -> Fields:
     """The config's keys, under its rope section's. Older ones keep `rope_theta` at the top, and say `rope_scaling`."""
     key = "rope_scaling" if config.section("rope_scaling") else "rope_parameters"
     section = config.section(key)
@@ -70,20 +93,47 @@ def rope_settings(config: Fields) -> Fields:
     return Fields({"rope_type": section.get("type", "default"), **config.values, **section, **outer_length})
 
 
+def _longrope(rope: Fields, frequencies: Tensor, context: int) -> Rope:
+    """transformers changes from the short factors to the long ones as a sequence outgrows the original context.
+
+    That would outdate every cached key, so an artifact has one set, which the context that is wanted chooses.
+    """
+    original = rope.count(_ORIGINAL, context, least=2)
+    stretch = max(rope.number("factor", context / original), 1)
+    scale = rope.number("attention_factor", math.sqrt(1 + math.log(stretch, original)))
+    is_long = rope.count(SESSION_LEN, original) > original
+    factors = rope.numbers("long_factor" if is_long else "short_factor", len(frequencies), least=0.01)
+    if is_long:
+        log.warning(
+            "With more than %d tokens of context, LongRoPE's long factors apply to every sequence. Shorter ones get "
+            "other logits than transformers gives them.",
+            original,
+        )
+    elif context > original and SESSION_LEN not in rope.values:
+        log.warning(
+            "The context is capped at %d tokens, where LongRoPE's short factors end. --session-len takes up to %d.",
+            original,
+            context,
+        )
+    return Rope(
+        tuple((frequencies / torch.tensor(factors)).tolist()), scale, context if is_long else min(context, original)
+    )
+
+
 def _blend(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:
     """Slow waves are stretched, fast ones kept, and those between are blended."""
     return torch.lerp(frequencies / factor, frequencies, kept.clamp(0, 1))
 
 
-def _kept_by_yarn(rope: Fields, theta: float, head_dim: int, original: int) -> Tensor:
+def _kept_by_yarn(rope: Fields, theta: float, width: int, original: int) -> Tensor:
     def pair_that_turns(times: float) -> float:
-        return head_dim / 2 * math.log(original / (2 * math.pi * times), theta)
+        return width / 2 * math.log(original / (2 * math.pi * times), theta)
 
     first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_dim - 1)
-    return 1 - (torch.arange(head_dim // 2) - first) / (last - first or 1e-3)
+    first, last = max(first, 0), min(last, width - 1)
+    return 1 - (torch.arange(width // 2) - first) / (last - first or 1e-3)
 
 
 def _attention_factor(rope: Fields, factor: float) -> float:

@@ -25,7 +25,7 @@ def build(model, output, arch="sm_86", kv_bits=16, **options):
 
 
 @pytest.mark.parametrize("no_plugins", [False, True], ids=["plugins", "no-plugins"])
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("family", models.FAMILIES | models.VARIANTS)
 def test_both_forms_for_every_family(rtx_with_plugins, tmp_path, family, no_plugins):
     model = models.make_model(tmp_path / "model", family, num_hidden_layers=1, intermediate_size=128)
     cards = CARDS if family == "qwen3" else ["sm_86"]  # Qwen3 has the most ops
@@ -33,7 +33,8 @@ def test_both_forms_for_every_family(rtx_with_plugins, tmp_path, family, no_plug
     assert [plan.key.arch for plan in artifact.manifest.plans] == cards
     for plan in artifact.manifest.plans:
         ours = {name: count for name, count in plan.ops.items() if "W4A16" in name or "Attention" in name}
-        assert ours == ({} if no_plugins else {"W4A16Linear": 3, "W4A16SwiGLU": 1, "RotaryPagedAttention": 1})
+        gated = "W4A16GeGLU" if family == "gemma3_text" else "W4A16SwiGLU"
+        assert ours == ({} if no_plugins else {"W4A16Linear": 3, gated: 1, "RotaryPagedAttention": 1})
         assert plan.ops.get("DequantizeLinear", 0) == 4 * (no_plugins and plan.key.arch != "sm_75")
         # Each plugin wrote its field into the engine, and the other form holds nothing of ours.
         assert artifact.read(plan.key.path("model.engine")).count(b'"input_types"') >= sum(ours.values())

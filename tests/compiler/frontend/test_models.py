@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+import lmkiln
 from lmkiln.source import SourceModel
 from tests.support import models
 from tests.support.frontend import assert_matches_transformers, refusal
@@ -78,6 +79,65 @@ def test_sliding_windows(checkpoint, tmp_path, family, changes, windows):
     assert_matches_transformers(model)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("phi3", {"rope_parameters": None, "rope_scaling": {**models.LONGROPE, "rope_type": "su"}}),
+        ("phi3", {"rope_parameters": {**models.LONGROPE, "factor": 9.0}, "sliding_window": 24}),
+        ("phi3", {"rope_parameters": {**models.LONGROPE, "attention_factor": 1.4}}),
+        ("glm4", {"rope_parameters": {"rope_type": "yarn", **YARN}}),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2, "layer_types": None}),
+        ("smollm3", {"no_rope_layers": [0, 1], "layer_types": None, "rope_scaling": {"type": "yarn", **YARN}}),
+        ("internlm3", {"rope_scaling": {"rope_type": "dynamic", "factor": 6.0}}),
+        ("gemma3_text", {"layer_types": None, "sliding_window_pattern": 2, "rope_parameters": None}),
+        (
+            "gemma3_text",
+            {"rope_parameters": None, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 8}},
+        ),
+        ("gemma3_text", {"rope_parameters": {"sliding_attention": {"rope_type": "linear", "factor": 2.0}}}),
+    ],
+)
+def test_other_spellings_of_a_familys_config(checkpoint, tmp_path, family, changes):
+    model = shutil.copytree(checkpoint(family), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | changes
+    absent = {key for key, value in changes.items() if value is None}
+    (model / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - absent}))
+    assert_matches_transformers(model)
+
+
+def test_the_context_that_is_wanted_chooses_longropes_factors(checkpoint, tmp_path, caplog, monkeypatch):
+    monkeypatch.delenv("LMKILN_VERIFY")
+    source, tokens = checkpoint("phi3"), models.some_tokens(400)
+    oracle, options = models.transformers_model(source), {"target": "onnx", "dtype": "float32", "kv_bits": 16}
+    with lmkiln.load(lmkiln.compile(source, tmp_path / "short", **options)) as engine:
+        assert "capped at 320 tokens, where LongRoPE's short factors end. --session-len takes up to 1280" in caplog.text
+        assert (
+            models.worst_row_error(engine.logits(tokens[:319]), models.transformers_logits(oracle, tokens[:319])) < 1e-4
+        )
+    with lmkiln.load(lmkiln.compile(source, tmp_path / "long", session_len=500, **options)) as engine:
+        assert "long factors apply to every sequence" in caplog.text
+        assert (
+            models.worst_row_error(engine.logits(tokens, prefill=390), models.transformers_logits(oracle, tokens))
+            < 1e-4
+        )
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "expected"),
+    [
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 500}}, "rope_parameters"),
+        ("glm4", {"rope_parameters": {"partial_rotary_factor": 0.1}}, "partial_rotary_factor"),
+        ("smollm3", {"no_rope_layers": [1]}, "a list of 2 numbers"),
+    ],
+)
+def test_what_a_family_does_not_implement(checkpoint, tmp_path, family, changes, expected):
+    model = shutil.copytree(checkpoint(family), tmp_path / "model")
+    models.edit_json(model / "config.json", **changes)
+    assert expected in refusal(model)
+
+
 def test_shards_with_plain_heads_and_no_biases(tmp_path):
     settings = {"attention_bias": False, "mlp_bias": False, "num_key_value_heads": 4, "head_dim": 48}
     assert_matches_transformers(models.make_model(tmp_path, "llama", shard_size="200KB", **settings))
@@ -99,7 +159,8 @@ def test_old_rotary_buffers_are_no_error(model):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Supported: LlamaForCausalLM"),
         ({"hidden_act": "gelu"}, 'hidden_act to "gelu"'),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
+        ({"rope_parameters": models.LONGROPE}, "it must be a list of 16 numbers"),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1}}, "rope_theta to 1"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"use_sliding_window": True}, "use_sliding_window"),

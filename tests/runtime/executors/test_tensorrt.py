@@ -22,7 +22,9 @@ from tests.support.tensorrt import walker
         GPU.param("llama", "awq", "float16"),
         GPU.param("qwen2", "none", "float16"),
         GPU.param("qwen3", "awq", "bfloat16"),
+        *(GPU.param(family, "awq", "float16") for family in models.VARIANTS),
         EMULATED_HOPPER.param("llama", "awq", "float16"),
+        EMULATED_HOPPER.param("gemma3_text", "none", "float16"),
     ],
 )
 def test_the_plugin_graph_walked_node_by_node(rtx, checkpoint, tmp_path, monkeypatch, card, family, quant, dtype):
@@ -101,6 +103,7 @@ def use_a_library_that_runs_here(monkeypatch):
         ("llama", "awq", backend.PluginFreeLowering),
         ("qwen3", "awq", backend.PluginFreeLowering),
         ("qwen2", "none", backend.PluginFreeLowering),
+        *((family, "none", backend.PluginFreeLowering) for family in models.VARIANTS),
         ("llama", "awq", backend.TuringLowering),
     ],
 )
