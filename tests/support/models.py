@@ -54,6 +54,14 @@ VARIANTS = {
     },
     "glm4": {"head_dim": 32},
     "gemma3_text": {"head_dim": 64, "query_pre_attn_scalar": 40, "sliding_window": 24, "sliding_window_pattern": 2},
+    "granite": {
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 6.0,
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+    },
 }
 ALL_FAMILIES = FAMILIES | {"mistral": {"sliding_window": 24}, "internlm2": {"attention_bias": True}} | VARIANTS
 _INTERNLM2_NAMES = {

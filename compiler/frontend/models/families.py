@@ -198,3 +198,15 @@ def gemma3(config: Fields) -> DecoderSpec:
     # Rounded as it was in training: the square root of 3,072 is 55.5 in bfloat16.
     embedding_scale = torch.tensor(decoder.hidden**0.5, dtype=DTYPES[checkpoint_dtype(config)]).item()
     return replace(decoder.with_layers(sandwich_norms=True), gain_offset=1.0, embedding_scale=embedding_scale)
+
+
+@_family("granite", "GraniteForCausalLM", max_position_embeddings=2048)
+def granite(config: Fields) -> DecoderSpec:
+    """Llama, with the four multipliers of the maximal update parametrisation."""
+    decoder = llama_decoder(config, biases=_llama_biases(config))
+    decoder = decoder.with_attention(scale=config.number("attention_multiplier", 1))
+    return replace(
+        decoder.with_layers(residual_scale=config.number("residual_multiplier", 1)),
+        embedding_scale=config.number("embedding_multiplier", 1),
+        logit_scale=1 / config.number("logits_scaling", 1),
+    )
