@@ -18,7 +18,8 @@ class ActivationFormat:
     def quantise(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The codes [rows, width] and their float32 scales [rows]. Per-channel weights are rounded the same way."""
         scales = (rows.abs().amax(1).float() / self.largest).clamp_min(SMALLEST_SCALE)
-        return (rows / scales[:, None]).round().to(self.dtype), scales
+        scaled = rows / scales[:, None]
+        return (scaled if self.dtype.is_floating_point else scaled.round()).to(self.dtype), scales
 
     def round(self, rows: Tensor) -> Tensor:
         """The float32 values that the codes stand for."""
@@ -27,6 +28,7 @@ class ActivationFormat:
 
 
 INT8 = ActivationFormat(torch.int8, 127)
+FP8 = ActivationFormat(torch.float8_e4m3fn, 448)
 
 UNROUNDED = "float"  # activations that stay in the plan's own type
-ACTIVATIONS = {"int8": INT8}
+ACTIVATIONS = {"int8": INT8, "fp8": FP8}

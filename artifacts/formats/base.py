@@ -30,6 +30,7 @@ class KernelFormat:
     # The kernel's operands: `weights`, and perhaps `scales`. Each is a layout, and the parts that it takes.
     operands: Mapping[str, tuple[str, tuple[str, ...]]]
     zero_points: bool = False  # whether it can apply scales and zero points to sums, rather than to weights
+    promotes: bool = False  # whether it scales each chunk's sums, which takes a second set of accumulators
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class WeightFormat(ABC):
     """
 
     bits: ClassVar[int]
-    activations: ClassVar[tuple[str, ...]] = (UNROUNDED,)  # the types that it can multiply
+    # The types that it can multiply. With UNROUNDED among them, a target that lacks another type runs weight-only.
+    activations: ClassVar[tuple[str, ...]] = (UNROUNDED,)
     input_step: ClassVar[int] = 1  # K can be split at multiples of this
     layouts: ClassVar[Mapping[str, Layout]] = {}  # those that only this format uses
 

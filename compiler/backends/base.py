@@ -47,6 +47,7 @@ class Backend:
     check: Callable[[ir.Graph, PlanKey], None]  # refuses, before the long work, whatever `lower` could not do
     lower: Callable[[ir.Graph, LoweringJob], Lowered]
     packs: Callable[[PlanKey, WeightFormat], bool]  # whether it has an operator for a format, or must dequantise it
+    has_fp8: Callable[[PlanKey], bool] = lambda key: False  # whether it multiplies FP8 activations
     tools: Callable[[PlanKey], list[object]]  # identifies what it builds with, so that a change makes its plans stale
     embeds_weights: bool = False  # in its files, which ranks of equal shapes therefore cannot share
 

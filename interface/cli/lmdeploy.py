@@ -39,7 +39,7 @@ _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
 _LISTS = ("--api-keys", "--allow-origins", "--allow-methods", "--allow-headers")
 _KV_BITS = {"0": 16, "none": 16, "8": 8, "int8": 8, "4": 4, "int4": 4}
 _DEVICE_TARGETS = {"cuda": ("auto", "cuda", "tensorrt", "onnx"), "ascend": ("ascend",), "cpu": ("onnx",)}
-_MODEL_FORMATS = ("hf", "awq", "gptq", "compressed-tensors")
+_MODEL_FORMATS = ("hf", "awq", "gptq", "fp8", "compressed-tensors")
 
 
 class ServeCommand(CompilingCommand):
@@ -123,10 +123,10 @@ def target_for(device: str | None, target: str) -> str:
 
 
 def check_model_format(model_format: str | None, settings: Mapping[str, Any] | None = None) -> None:
-    """Against an artifact's settings, once there is one. `hf` is any checkpoint that is not 4-bit."""
+    """Against an artifact's settings, once there is one. `hf` is any checkpoint in none of the other formats."""
     choice("--model-format", model_format, dict.fromkeys(_MODEL_FORMATS))
     if model_format is not None and settings is not None:
         imported = settings.get("imported_method")
         actual = imported if imported in _MODEL_FORMATS else "hf"
-        if model_format != actual and not (model_format == "awq" == settings["quant"] and not imported):
+        if model_format != actual and (imported or model_format != settings["quant"]):
             raise UsageError(f"--model-format is {model_format}, but the model is {actual}. Drop the flag.")

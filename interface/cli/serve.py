@@ -43,7 +43,7 @@ def serve(
     kv_bits: KvBits = None,
     quant_policy: Annotated[str | None, Option(metavar="0|8|4", help="--kv-bits 16, 8 or 4.")] = None,
     device: Annotated[str | None, Option(metavar="cuda|ascend|cpu", help="Refuse to run on any other.")] = None,
-    model_format: Annotated[str | None, Option(help="hf, awq, gptq or compressed-tensors; only checked.")] = None,
+    model_format: Annotated[str | None, Option(help="hf, awq, gptq, fp8 or compressed-tensors; only checked.")] = None,
     max_batch_size: Annotated[int | None, Option(min=1, help="Sequences in a step. [default: the plan's]")] = None,
     cache_max_entry_count: Annotated[float, Option(help="The KV cache's share of memory after the weights.")] = 0.8,
     enable_prefix_caching: Annotated[bool, Option(help="Reuse the pages of prompts that begin alike.")] = True,

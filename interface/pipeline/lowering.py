@@ -20,6 +20,7 @@ from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.errors import UsageError
 from lmkiln.passes.fusion import fuse
 from lmkiln.passes.quantise.kv_cache import quantise_cache
+from lmkiln.passes.quantise.weight_only import weight_only
 from lmkiln.passes.tensor_parallel import RankGraph, partition
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def specialise(graph: ir.Graph, key: PlanKey) -> ir.Graph:
     """The decoder with the plan's own rounding, still whole. The probes' tolerances are measured on this."""
-    return quantise_cache(graph, key.kv_bits)
+    return quantise_cache(graph if backend_for(key).has_fp8(key) else weight_only(graph), key.kv_bits)
 
 
 def split(graph: ir.Graph, degree: int) -> list[RankGraph]:

@@ -19,6 +19,7 @@ from lmkiln.compiler.probes import PROBE_LENGTHS, make_probes, make_tower_probes
 from lmkiln.options import CompileOptions
 from lmkiln.passes.quantise.kv_cache import quantise_cache
 from lmkiln.passes.quantise.metrics import measure_quality
+from lmkiln.passes.quantise.weight_only import weight_only
 from lmkiln.pipeline import lowering, overflow, resources
 from lmkiln.pipeline.context import BuildContext, BuildState
 from lmkiln.pipeline.digests import plan_digest
@@ -119,7 +120,7 @@ class PlanBuilder:
         sequences = recorded or self.state.sequences(PROBE_LENGTHS)
         if self.state.tower is not None:
             self._record_tower_probes(self.state.tower, sequences[0])
-        exact = {key.kv_bits: quantise_cache(graph, key.kv_bits) for key in self.keys}
+        exact = {key.kv_bits: quantise_cache(weight_only(graph), key.kv_bits) for key in self.keys}
         planned = {key: lowering.specialise(graph, key) for key in self.keys}
         probes, self._tolerances = make_probes(exact, planned, sequences, self._build.device, progress)
         self._build.writer.add(PROBES_FILE, encode_probes(probes | earlier))

@@ -17,7 +17,7 @@ from torch import Tensor
 from lmkiln.artifacts.probes import row_errors
 from lmkiln.artifacts.text import TOKENIZER_FILE
 from lmkiln.compiler.frontend.checkpoint.config_file import read_config
-from lmkiln.compiler.frontend.checkpoint.importers import Int8Importer
+from lmkiln.compiler.frontend.checkpoint.importers import ByteImporter
 from lmkiln.compiler.ir.evaluator import Block, Evaluator, split_into_blocks
 from lmkiln.compiler.ir.feeds import token_feeds
 from lmkiln.compiler.ir.graph import name_of
@@ -51,7 +51,7 @@ class Reference:
         if quant_config := source.config.quantisation:
             if quant_config.method != "compressed-tensors":
                 raise NoReference(f"transformers does not run {quant_config.method} checkpoints in float32")
-            if any(isinstance(importer, Int8Importer) for importer in quant_config.importers):
+            if any(isinstance(each, ByteImporter) and each.op.rounds_activations for each in quant_config.importers):
                 raise NoReference("transformers rounds a W8A8 checkpoint's activations in a way of its own")
         kind = read_config(source.folder).get("model_type")
         size = 4 * parameters

@@ -28,6 +28,10 @@ class Architecture:
         return self.number >= 80
 
     @property
+    def has_fp8(self) -> bool:
+        return self.number >= 89
+
+    @property
     def is_volta(self) -> bool:
         """Its tensor cores take four times the registers for their sums; `volta.cuh` says why."""
         return self.number == 70

@@ -23,6 +23,7 @@ _WGMMA_FORMS = {
     "float16": ("F16_OPERAND", "k16.f32.f16.f16", "f", ", 1, 1, {transposes}"),
     "bfloat16": ("BF16_OPERAND", "k16.f32.bf16.bf16", "f", ", 1, 1, {transposes}"),
     "int8": ("INT8_OPERAND", "k32.s32.s8.s8", "r", ""),
+    "fp8": ("E4M3_OPERAND", "k32.f32.e4m3.e4m3", "f", ", 1, 1"),
 }
 
 

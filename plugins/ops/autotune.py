@@ -127,5 +127,5 @@ def _wgmma_outlines(shape: GemmShape, rows: int) -> Iterator[GemmConfig]:
         config = WgmmaConfig(
             rows=each, tiles=tiles, warpgroups=warpgroups, split_k=split_k, stages=8, blocks_per_sm=blocks
         )
-        if config.worker_registers <= min(240, (512 // blocks - 24) // warpgroups) and warpgroups * blocks > 1:
+        if config.worker_registers(shape) <= min(240, (512 // blocks - 24) // warpgroups) and warpgroups * blocks > 1:
             yield config

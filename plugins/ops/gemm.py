@@ -85,7 +85,8 @@ def _wgmma(architecture: Architecture, shape: GemmShape, max_rows: int | None) -
     rows = min(max_rows or 128, 128)
     small = WgmmaConfig(rows=rows, tiles=1, warpgroups=1, stages=8, blocks_per_sm=2)
     output_tiles, slots = small.output_tiles(shape, max_rows or 1024), 2 * architecture.processors
-    if output_tiles > slots and (max_rows == 256 or (shape.rounds_activations and max_rows is None)):
+    wants_tall_tiles = max_rows == 256 or (shape.rounds_activations and max_rows is None)
+    if output_tiles > slots and wants_tall_tiles and not shape.kernel.promotes:  # which has no registers for them
         return replace(small, rows=256, warpgroups=2, blocks_per_sm=1)
     if output_tiles > slots:
         return replace(small, warpgroups=2) if rows < 128 else replace(small, tiles=2, warpgroups=2, blocks_per_sm=1)
@@ -99,6 +100,8 @@ def _wgmma(architecture: Architecture, shape: GemmShape, max_rows: int | None) -
 def _mma(architecture: Architecture, shape: GemmShape, max_rows: int | None) -> GemmConfig:
     rows = min(max_rows or 64, 64)
     config = MmaConfig(rows=rows, tiles=2, team_warps=4, teams=2 if rows < 64 else 1, stages=4)
+    if shape.kernel.promotes and rows == 64:  # two sets of sums for two tiles would spill
+        config = replace(config, tiles=1, team_warps=8)
     if architecture.is_volta:
         config = replace(config, rows=32, team_warps=8, teams=1, stages=2)
     split_k = architecture.processors // config.output_tiles(shape, max_rows) if max_rows else 1

@@ -153,10 +153,10 @@ class WgmmaConfig(GemmConfig):
     def block_features(self) -> int:
         return TILE * self.tiles * 4 * self.warpgroups
 
-    @property
-    def worker_registers(self) -> int:
-        """An estimate: the sums, two sets of unpacked weights, and bookkeeping."""
-        return self.tiles * (self.rows // 2 + 32) + 28
+    def worker_registers(self, shape: GemmShape) -> int:
+        """An estimate: the sums, a chunk of unpacked weights for each tile or of sums for one, and bookkeeping."""
+        sums = self.rows // 2
+        return self.tiles * sums + (sums + 16 if shape.kernel.promotes else 32 * self.tiles) + 28
 
     def shared_bytes(self, shape: GemmShape) -> int:
         ring = self.stages * (self._weight_bytes(shape) + self.rows * shape.input_bytes)
@@ -169,7 +169,9 @@ class WgmmaConfig(GemmConfig):
         else:
             assert self.split_k == 1, "a cluster takes a single output tile"
             blocks = Extent(factors={PROCESSORS: self.blocks_per_sm})
-        short_of_registers = self.worker_registers > 512 // math.ceil(self.blocks_per_sm * (self.warpgroups + 0.25))
+        short_of_registers = self.worker_registers(shape) > 512 // math.ceil(
+            self.blocks_per_sm * (self.warpgroups + 0.25)
+        )
         loader_threads = 128 if short_of_registers else 32
         operand = shape.activations if shape.rounds_activations else kernels.dtype
         columns = shape.chunks * CHUNK // 2 if shape.rounds_activations else shape.k  # TMA counts 16-bit elements

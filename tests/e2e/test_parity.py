@@ -17,6 +17,8 @@ IMPORTED = {"gptq_act_order": {}, "w8a8": {"floats": ["k_proj"], "head": True}}
 def check(checkpoint, tmp_path):
     def run(family, quant, dtype, kv_bits, **options):
         source = checkpoint(family)
+        if quant == "fp8_block":
+            source, quant = checkpoints.make_fp8(tmp_path / "model", family), "none"
         if quant in IMPORTED:
             source, quant = checkpoints.make_quantised(tmp_path / "model", quant, family, **IMPORTED[quant]), "none"
         check_parity(source, tmp_path / "out", quant, dtype, kv_bits, **options)
@@ -32,6 +34,7 @@ def check(checkpoint, tmp_path):
         ("mistral", "smoothquant", "float16"),
         ("internlm2", "gptq_act_order", "float16"),
         ("llama", "w8a8", "float16"),
+        ("llama", "fp8_block", "float32"),
     ],
 )
 def test_onnx(check, family, quant, dtype):
@@ -45,6 +48,8 @@ def test_onnx(check, family, quant, dtype):
         *(GPU.param(family, quant, "bfloat16", (16,)) for family, quant in CASES if family not in models.VARIANTS),
         GPU.param("gemma3_text", "awq", "bfloat16", (16,)),
         *(card.param("qwen3", "awq", "float16", KV_BITS) for card in OLDER),
+        *(card.param("llama", "fp8_block", "float16", (16,)) for card in (GPU, *OLDER)),
+        GPU.param("glm4", "fp8_block", "bfloat16", (8,)),
         EMULATED_HOPPER.param("llama", "awq", "float16", (16,)),
         EMULATED_HOPPER.param("qwen2", "none", "float16", (16,)),
         EMULATED_AMPERE.param("qwen3", "none", "bfloat16", (16,)),

@@ -15,6 +15,7 @@ from lmkiln.compiler.ir import graph as graphs
 from lmkiln.compiler.ir.evaluator import evaluate_logits
 from lmkiln.compiler.ir.ops.collective import Collective
 from lmkiln.compiler.ir.sharding import share_heads
+from lmkiln.passes.quantise.weight_only import weight_only
 from lmkiln.passes.tensor_parallel import partition
 from lmkiln.pipeline import lowering
 from lmkiln.reports import summary
@@ -28,6 +29,7 @@ SCHEMES = {
     "awq": AWQ,
     "act-order": {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": True},
     "w8a8": checkpoints.SCHEMES["w8a8"][1],
+    "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 
 
@@ -104,6 +106,7 @@ def test_every_shard_plan_covers_each_weight_exactly_and_computes_the_same(tmp_p
     more |= {"mlp_bias": True} if family == "llama" else {}
     sizes = (128, intermediate, heads, kv_heads, head_dim, vocabulary)
     graph = random_graph(tmp_path_factory.mktemp("config"), family, *sizes, SCHEMES[name], **more)
+    graph = weight_only(graph)  # or each rank would round FP8 activations with scales of its own
     ranks = partition(graph, degree)
 
     for weight, value in graph.initializers.items():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lmkiln.artifacts.formats import FORMATS
+from lmkiln.artifacts.formats.fp8 import Fp8Block
 from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.plugins.cuda import architectures, nvrtc
@@ -20,7 +21,8 @@ from tests.plugins.kernels.test_attention import spec_of
 
 def kernel_formats(architecture):
     """Each weight format with each type of activations that it multiplies on that card."""
-    return [(format, kind) for format in FORMATS.values() for kind in format.activations if format.kernel(kind)]
+    pairs = [(format, kind) for format in FORMATS.values() for kind in format.activations if format.kernel(kind)]
+    return [(format, kind) for format, kind in pairs if kind != "fp8" or architecture.has_fp8]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
@@ -29,11 +31,12 @@ def test_no_kernel_is_empty_and_none_on_the_decode_path_spills(architecture):
     elementwise.rms_norm(kernels, 4096, 1e-5, add=True)
     attention(kernels, spec_of(32, 8, 128, normalised=True))
     attention(kernels, spec_of(32, 8, 128, normalised=True, window=4096, kv_bits=4))
-    # The limits at which a warp holds the most: the ends of the few-row kernels, and the largest patches.
+    # The limits at which a warp holds the most: the ends of the few-row kernels, and the largest output tiles.
     for shape, limits in [
         (GemmShape(4096, 14336, Int4(128)), (1, 16, 64)),
         (GemmShape(28672, 4096, Int4(128), gate="silu"), (8, 16, None)),
         (GemmShape(28672, 4096, Int8(), "int8", gate="silu"), (16, None)),
+        (GemmShape(28672, 4096, Fp8Block(), "fp8" if architecture.has_fp8 else "float", gate="silu"), (16, 64, None)),
     ]:
         gemm(kernels, shape, {limit: choose_config(architecture, shape, limit) for limit in limits})
     kernels.build()

@@ -5,10 +5,13 @@
 
 import json
 import shutil
+import types
 
 import numpy as np
 import safetensors.torch
 import torch
+import transformers
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 from tests.support import models
 
@@ -37,9 +40,28 @@ def make_quantised(folder, scheme, family="llama", group_size=32, floats=(), hea
         twin, rounded = (models.from_internlm2(each, oracle) for each in (twin, rounded))
     models.write_weights(folder, tensors)
     models.write_weights(oracle, twin)
-    (oracle / models.ROUNDED).write_text(json.dumps([name.removesuffix(".weight") for name in rounded]))
+    (oracle / models.ROUNDED).write_text(json.dumps({name.removesuffix(".weight"): "int8" for name in rounded}))
     sizes = {} if scheme == "w8a8" else {"bits": 4, "group_size": group_size}
     models.edit_json(folder / "config.json", quantization_config=declared | sizes)
+    return folder
+
+
+def make_fp8(folder, family="llama", block=(64, 128), scale_fmt="float", **settings):
+    """In the makers' format, written and read back by transformers. It takes only whole blocks."""
+    models.make_model(folder, family, **{"hidden_size": 256, "intermediate_size": 384} | settings)
+    oracle = shutil.copytree(folder, folder / models.ORACLE)
+    declared = transformers.FineGrainedFP8Config(weight_block_size=block, scale_fmt=scale_fmt)
+    quantiser = types.SimpleNamespace(quantization_config=declared)
+    tensors, twin = models.read_weights(folder), models.read_weights(folder)
+    modules = [name.removesuffix(".weight") for name in twin if name.endswith("_proj.weight")]
+    for module in modules:
+        weight, scale = f"{module}.weight", f"{module}.weight_scale_inv"
+        tensors |= Fp8Quantize(quantiser).convert({weight: [twin[weight]]})
+        twin[weight] = Fp8Dequantize(quantiser)._dequantize_one(tensors[weight], tensors[scale], torch.float32)
+    models.write_weights(folder, tensors)
+    models.write_weights(oracle, twin)
+    (oracle / models.ROUNDED).write_text(json.dumps(dict.fromkeys(modules, "fp8")))
+    models.edit_json(folder / "config.json", quantization_config=declared.to_dict())
     return folder
 
 

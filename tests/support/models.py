@@ -19,7 +19,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 ORACLE = "oracle"  # in the folder of a checkpoint that transformers cannot load: a twin that it can
-ROUNDED = "rounded.json"  # in the twin's folder: the linears whose inputs are rounded to int8
+ROUNDED = "rounded.json"  # in the twin's folder: the linears whose inputs are rounded, and to which type
 _COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
@@ -175,29 +175,37 @@ def edit_weights(folder, edit):
     write_weights(folder, tensors)
 
 
-def transformers_model(folder, artifact=None):
-    """The checkpoint in transformers; given an artifact that lmkiln quantised, with that artifact's weights."""
+def transformers_model(folder, artifact=None, types=("int8", "fp8")):
+    """The checkpoint in transformers; given an artifact that lmkiln quantised, with that artifact's weights.
+
+    `types` are those that activations are rounded to, where the weights call for it.
+    """
     folder = Path(folder)  # or a name on the hub
     folder = folder / ORACLE if (folder / ORACLE).exists() else folder
     model = transformers.AutoModelForCausalLM.from_pretrained(
         str(folder), dtype=torch.float32, attn_implementation="eager"
     )
-    for module in json.loads((folder / ROUNDED).read_text()) if (folder / ROUNDED).exists() else []:
-        round_inputs(model.get_submodule(module))
+    rounded = json.loads((folder / ROUNDED).read_text()) if (folder / ROUNDED).exists() else {}
     if artifact is not None:
         stored = Artifact(artifact).tensor
         with torch.no_grad():
             for index, layer in enumerate(model.model.layers):
                 _copy_layer(layer, lambda name, index=index: stored(f"layers.{index}.{name}"), head_order(model.config))
+        if kind := {"smoothquant": "int8", "fp8": "fp8"}.get(Artifact(artifact).manifest.settings["quant"]):
+            rounded = {name: kind for name, _ in model.named_modules() if name.endswith("_proj")}
+    for module, kind in rounded.items():
+        if kind in types:
+            round_inputs(model.get_submodule(module), kind)
     return model
 
 
-def round_inputs(linear):
-    """Makes it W8A8: each token's activations go to the nearest of 255 even levels."""
+def round_inputs(linear, kind="int8"):
+    """Makes it W8A8: each token's activations go to the nearest of the type's levels."""
 
     def rounded(module, inputs):
-        step = inputs[0].abs().amax(-1, keepdim=True) / 127
-        return (inputs[0] / step).round() * step
+        step = inputs[0].abs().amax(-1, keepdim=True) / (127 if kind == "int8" else 448)
+        levels = inputs[0] / step
+        return (levels.round() if kind == "int8" else levels.to(torch.float8_e4m3fn).float()) * step
 
     linear.register_forward_pre_hook(rounded)
 
@@ -207,6 +215,8 @@ def stored_weight(part):
     codes, scales = part("codes"), part("scales").float()
     if codes.dtype == torch.int8:
         return codes * scales[:, None]
+    if scales.ndim == 1:
+        return codes.view(torch.float8_e4m3fn).float() * scales[:, None]
     column = torch.arange(2 * codes.shape[1])
     group = column * scales.shape[1] // len(column)
     values = codes[:, column // 2] // 16 ** (column % 2) % 16
@@ -236,8 +246,6 @@ def _copy_layer(layer, stored, head_order):
             part.weight.copy_(weight[own])
             if part.bias is not None and part.bias.any():
                 part.bias.copy_(stored(f"{name}.bias")[own])
-            if stored(f"{name}.codes").dtype == torch.int8:
-                round_inputs(part)
 
 
 def head_order(config):

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import lmkiln
+from lmkiln.artifacts.reader import Artifact
 from lmkiln.compiler.ir.kv import mixing_matrix, round_heads
 from tests.conftest import QUICK_AWQ
 from tests.support import models
@@ -16,6 +17,7 @@ TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 # That may add these multiples of what the rounding itself costs. Under W8A8 one flip sets off others, until the two
 # sides round independently, and so differ by the square root of two.
 CACHE_FLIPS, W8A8_FLIPS = 0.75, 1.5
+FP8_CARDS = ("sm_89", "sm_90", "sm_100", "sm_120")
 
 
 class RoundedCache(transformers.DynamicCache):
@@ -31,9 +33,10 @@ class RoundedCache(transformers.DynamicCache):
 
 
 def check_parity(source, output, quant, dtype, kv_bits=(16,), **options):
-    calibration = {} if quant == "none" else QUICK_AWQ | {"quant": quant}
+    calibration = {"quant": quant} if quant in ("none", "fp8") else QUICK_AWQ | {"quant": quant}
     lmkiln.compile(source, output, dtype=dtype, kv_bits=kv_bits, **calibration, **options)
-    oracle = models.transformers_model(source, None if quant == "none" else output)
+    has_fp8 = Artifact(output).manifest.plans[0].key.arch in FP8_CARDS and not options.get("no_plugins")
+    oracle = models.transformers_model(source, None if quant == "none" else output, ["int8", *["fp8"] * has_fp8])
     for bits in kv_bits:
         with lmkiln.load(output, kv_bits=bits) as engine:
             _check_engine(engine, oracle, bits, dtype)
@@ -43,9 +46,8 @@ def check_parity(source, output, quant, dtype, kv_bits=(16,), **options):
 def _check_engine(engine, oracle, bits, dtype):
     def expected(tokens):
         # The cache goes by position, because transformers has renamed it.
-        return oracle(torch.tensor([tokens]), None, None, RoundedCache(bits, models.head_order(oracle.config))).logits[
-            0
-        ]
+        cache = RoundedCache(bits, models.head_order(oracle.config))
+        return oracle(torch.tensor([tokens]), None, None, cache).logits[0]
 
     tokens, unrounded = models.some_tokens(70), copy.deepcopy(oracle)
     hooked = [module._forward_pre_hooks for module in unrounded.modules() if module._forward_pre_hooks]

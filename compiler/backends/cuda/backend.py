@@ -10,6 +10,7 @@ from lmkiln.compiler.backends.cuda.lowering import KernelLowering, check_kernel_
 from lmkiln.compiler.ir import ops
 from lmkiln.compiler.ir.graph import name_of, op_of
 from lmkiln.plugins.cuda import nvrtc
+from lmkiln.plugins.cuda.architectures import ARCHITECTURES
 
 
 def lower(graph: ir.Graph, job: LoweringJob) -> Lowered:
@@ -44,5 +45,6 @@ BACKEND = Backend(
     check=check_kernel_limits,
     lower=lower,
     packs=lambda key, format: True,
+    has_fp8=lambda key: ARCHITECTURES[str(key.arch)].has_fp8,
     tools=lambda key: [nvrtc.version()],
 )

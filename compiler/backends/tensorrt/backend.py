@@ -22,6 +22,7 @@ from lmkiln.compiler.ir.graph import IR_VERSION, name_of, shape_of
 from lmkiln.compiler.ir.ops.attention import Attention
 from lmkiln.compiler.ir.ops.linear import GatedLinear
 from lmkiln.plugins.cuda import nvrtc
+from lmkiln.plugins.cuda.architectures import ARCHITECTURES
 from lmkiln.plugins.tensorrt import spec
 from lmkiln.plugins.tensorrt.builder import ONNX_NAME, BuildJob, build_engine
 from lmkiln.plugins.tensorrt.library import Library, library_for
@@ -114,6 +115,7 @@ BACKEND = Backend(
     check=_check_with_plugins,
     lower=_lower_with_plugins,
     packs=lambda key, format: True,
+    has_fp8=lambda key: ARCHITECTURES[str(key.arch)].has_fp8,
     tools=lambda key: [nvrtc.version(), str(_library(key))],
 )
 PLUGIN_FREE_BACKEND = Backend(

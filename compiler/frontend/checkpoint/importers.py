@@ -10,10 +10,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from lmkiln.artifacts.formats.activations import FP8
+from lmkiln.artifacts.formats.fp8 import BLOCK
 from lmkiln.artifacts.formats.int4 import MAX_CODE, pack_nibbles, unpack_nibbles
 from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.compiler.frontend.checkpoint.linears import LazyLinear, int4_linear
-from lmkiln.compiler.frontend.checkpoint.tensors import Lazy, StoredTensors
+from lmkiln.compiler.frontend.checkpoint.tensors import FLOATS, Lazy, StoredTensors
 from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.errors import UsageError
 
@@ -138,27 +140,66 @@ class PackedInt4Importer(Int4Importer):
 
 
 @dataclass(frozen=True)
-class Int8Importer:
-    """`weight` is int8 [N, K], with a scale per output or one for all."""
+class ByteImporter(ABC):
+    """An 8-bit `weight` [N, K], and its scales. Activations are scaled token by token, so static scales go unused."""
 
-    marker: str  # the scale's name
+    marker: str  # the scales' name
+    op: Linear
 
-    op: Linear = field(default=Linear(Int8(), "int8"))
+    code_dtype: ClassVar[torch.dtype]
 
-    def __str__(self) -> str:
-        return "W8A8"
+    @abstractmethod
+    def read_scales(self, tensors: StoredTensors, name: str, outputs: int, inputs: int) -> Lazy: ...
 
     def read(self, tensors: StoredTensors, module: str, outputs: int, inputs: int) -> LazyLinear:
-        codes = tensors.take(f"{module}.weight", (outputs, inputs), dtypes=(torch.int8,))
-        stored = tensors.take(f"{module}.{self.marker}", (outputs, 1), (outputs,), (1,), ())
-        scales = stored.then(lambda x: x.float().flatten().expand(outputs).contiguous(), (outputs,), torch.float32)
+        stored = tensors.take(f"{module}.weight", (outputs, inputs), dtypes=(self.code_dtype,))
+        shape, dtype = self.op.format.parts(outputs, inputs)["codes"]
+        codes = stored.then(lambda x: x.view(dtype), shape, dtype)
+        scales = self.read_scales(tensors, f"{module}.{self.marker}", outputs, inputs)
         tensors.discard_if_zero(f"{module}.weight_zero_point")
-        for static in ("input_scale", "input_zero_point"):
+        for static in ("input_scale", "input_zero_point", "activation_scale"):
             tensors.discard(f"{module}.{static}")
         return LazyLinear(self.op, {"codes": codes, "scales": scales})
 
 
-Importer = Int4Importer | Int8Importer
+@dataclass(frozen=True)
+class Int8Importer(ByteImporter):
+    """A scale for each output, or one for all."""
+
+    op: Linear = field(default=Linear(Int8(), "int8"))
+
+    code_dtype = torch.int8
+
+    def __str__(self) -> str:
+        return "W8A8"
+
+    def read_scales(self, tensors: StoredTensors, name: str, outputs: int, inputs: int) -> Lazy:
+        return _channel_scales(tensors, name, outputs)
+
+
+@dataclass(frozen=True)
+class Fp8BlockImporter(ByteImporter):
+    """A scale for each block of outputs by inputs. It multiplies the codes, even where it is named an inverse."""
+
+    block: tuple[int, int]  # the second is a multiple of `fp8.BLOCK`
+
+    code_dtype = FP8.dtype
+
+    def __str__(self) -> str:
+        return f"FP8{'' if self.op.rounds_activations else ' weights'}, blocks of {self.block[0]} by {self.block[1]}"
+
+    def read_scales(self, tensors: StoredTensors, name: str, outputs: int, inputs: int) -> Lazy:
+        rows, columns = torch.arange(outputs) // self.block[0], torch.arange(0, inputs, BLOCK) // self.block[1]
+        stored = tensors.take(name, (int(rows[-1]) + 1, int(columns[-1]) + 1), dtypes=(*FLOATS, torch.float8_e8m0fnu))
+        return stored.then(lambda x: x.float()[rows[:, None], columns], (outputs, len(columns)), torch.float32)
+
+
+Importer = Int4Importer | ByteImporter
+
+
+def _channel_scales(tensors: StoredTensors, name: str, outputs: int) -> Lazy:
+    stored = tensors.take(name, (outputs, 1), (outputs,), (1, 1), (1,), ())
+    return stored.then(lambda x: x.float().flatten().expand(outputs).contiguous(), (outputs,), torch.float32)
 
 
 def _words(values: int) -> int:

@@ -5,14 +5,18 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from lmkiln.artifacts.formats.activations import UNROUNDED
+from lmkiln.artifacts.formats.fp8 import BLOCK, Fp8Block
 from lmkiln.compiler.frontend.checkpoint.importers import (
     AwqImporter,
+    Fp8BlockImporter,
     GptqImporter,
     Importer,
     Int8Importer,
     PackedInt4Importer,
 )
 from lmkiln.compiler.frontend.fields import Fields
+from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -21,6 +25,7 @@ Rule = tuple[str, Importer | None]  # a pattern for the start of a module's name
 
 _FLOAT_HEAD: Rule = (r"(.*\.)?(lm_head|output)$", None)
 _ANY = ""
+_DYNAMIC_ACTIVATIONS = "The checkpoint's activation scales go unused: lmkiln scales each token by its own peak."
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,23 @@ def _smooth_quant(settings: Fields) -> Iterator[Rule]:
     yield _ANY, Int8Importer("scale")
 
 
+def _fp8(settings: Fields) -> Iterator[Rule]:
+    settings.require_default("fmt", "e4m3")
+    if settings.values.get("activation_scheme") == "static":
+        log.warning(_DYNAMIC_ACTIVATIONS)
+    for key in ("modules_to_not_convert", "ignored_layers"):
+        yield from ((f".*{re.escape(part)}", None) for part in settings.strings(key))
+    yield _FLOAT_HEAD
+    yield _ANY, Fp8BlockImporter("weight_scale_inv", Linear(Fp8Block(), "fp8"), _block(settings, "weight_block_size"))
+
+
+def _block(settings: Fields, key: str) -> tuple[int, int]:
+    outputs, inputs = map(int, settings.numbers(key, 2, least=1))
+    if inputs % BLOCK:
+        raise UsageError(f"The checkpoint has FP8 blocks of {inputs} inputs, and lmkiln needs multiples of {BLOCK}.")
+    return outputs, inputs
+
+
 def _compressed_tensors(settings: Fields) -> Iterator[Rule]:
     def pattern(name: str) -> str:
         return _ANY if name == "Linear" else name[3:] if name.startswith("re:") else f"{re.escape(name)}$"
@@ -130,25 +152,37 @@ def _compressed_tensors(settings: Fields) -> Iterator[Rule]:
 def _compressed_importer(group: Fields) -> Importer:
     weights, inputs = group.within("weights"), group.within("input_activations")
     kind = f"W{_precision(weights)}A{_precision(inputs)}"
-    if kind not in ("W4A16", "W8A8"):
-        raise UsageError(f"The checkpoint is compressed-tensors {kind}. lmkiln imports its integer W4A16 and W8A8.")
+    if kind not in _COMPRESSED_KINDS:
+        raise UsageError(
+            f"The checkpoint is compressed-tensors {kind}. lmkiln imports: {', '.join(_COMPRESSED_KINDS)}."
+        )
     group.require_default("output_activations", {})
-    if kind == "W4A16":
-        group.require_default("format", "pack-quantized", "mixed-precision")
-        weights.require_default("strategy", "group", "channel")
-        act_order = weights.values.get("actorder") in (True, "group", "dynamic")
-        return PackedInt4Importer(_group_size(weights, -1), weights.flag("symmetric", True), act_order)
+    if inputs.values and (inputs.values.get("dynamic") is not True or not inputs.flag("symmetric", True)):
+        log.warning(_DYNAMIC_ACTIVATIONS)
+    return _COMPRESSED_KINDS[kind](group, weights)
+
+
+def _compressed_int4(group: Fields, weights: Fields) -> Importer:
+    group.require_default("format", "pack-quantized", "mixed-precision")
+    weights.require_default("strategy", "group", "channel")
+    act_order = weights.values.get("actorder") in (True, "group", "dynamic")
+    return PackedInt4Importer(_group_size(weights, -1), weights.flag("symmetric", True), act_order)
+
+
+def _compressed_int8(group: Fields, weights: Fields) -> Importer:
     group.require_default("format", "int-quantized", "naive-quantized", "mixed-precision")
     weights.require_default("strategy", "channel", "tensor")
     weights.require_default("symmetric", True)
-    inputs.require_default("strategy", "token", "tensor")
-    if not (
-        inputs.values.get("dynamic") and inputs.flag("symmetric", True) and inputs.values.get("strategy") != "tensor"
-    ):
-        log.warning(
-            "The checkpoint's way of rounding activations is set aside: lmkiln scales each token by its own peak."
-        )
+    group.within("input_activations").require_default("strategy", "token", "tensor")
     return Int8Importer("weight_scale")
+
+
+def _compressed_fp8(group: Fields, weights: Fields) -> Importer:
+    group.require_default("format", "float-quantized", "naive-quantized", "mixed-precision")
+    weights.require_default("strategy", "block")
+    weights.require_default("symmetric", True)
+    activations = "fp8" if group.section("input_activations") else UNROUNDED
+    return Fp8BlockImporter("weight_scale", Linear(Fp8Block(), activations), _block(weights, "block_structure"))
 
 
 def _precision(arguments: Fields) -> str:
@@ -170,5 +204,14 @@ _METHODS: dict[str, Callable[[Fields], Iterator[Rule]]] = {
     "awq": _awq,
     "gptq": _gptq,
     "smooth_quant": _smooth_quant,
+    "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
+}
+
+
+_COMPRESSED_KINDS: dict[str, Callable[[Fields, Fields], Importer]] = {
+    "W4A16": _compressed_int4,
+    "W8A8": _compressed_int8,
+    "W(FP8)A(FP8)": _compressed_fp8,
+    "W(FP8)A16": _compressed_fp8,
 }

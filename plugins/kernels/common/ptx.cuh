@@ -83,6 +83,16 @@ INLINE Pair shift_and_scale(Pair value, Pair zeros, Pair scales) {
   return value;
 }
 
+INLINE Pair multiply_pairs(Pair a, Pair b) {
+#if BFLOAT16 && __CUDA_ARCH__ < 900
+  constexpr Pair MINUS_ZERO = 0x80008000;
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(MINUS_ZERO));
+#else
+  asm("mul.rn." SCALAR_TYPE "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#endif
+  return a;
+}
+
 // (bits & mask) | set, as one instruction; the compiler would make two.
 INLINE unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
@@ -97,7 +107,7 @@ INLINE float fast_exp2(float x) {
 // Tensor cores
 
 // The type of a product's two inputs.
-enum Operand { F16_OPERAND, BF16_OPERAND, INT8_OPERAND };
+enum Operand { F16_OPERAND, BF16_OPERAND, INT8_OPERAND, E4M3_OPERAND };
 
 #if __CUDA_ARCH__ < 750
 
@@ -146,6 +156,22 @@ INLINE void mma(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
                  : "r"(a[i]), "r"(i / 2 ? b1 : b0));
 #endif
 }
+
+#if __CUDA_ARCH__ >= 890
+
+// The same, with two FP8 (E4M3) in the place of each scalar.
+INLINE void mma_e4m3(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32" MMA_OPERANDS("f"));
+}
+
+// The nearest two, the first in the low byte.
+INLINE unsigned to_e4m3_pair(float first, float second) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+#endif
 
 #define LOAD_MATRICES(order)                                                                    \
   if constexpr (COUNT == 2)                                                                     \

@@ -42,6 +42,13 @@ struct Gemm : Config {
       }
   }
 
+  // Adds one chunk's sums to the running ones, with that chunk's scales for the lane's two features.
+  static INLINE void promote(Accumulators& sums, const Accumulators& chunk, float2 scales) {
+    UNROLL for (int tile = 0; tile < ROW_TILES; ++tile)
+      UNROLL for (int i = 0; i < 4; ++i)
+        sums[tile][i] = fmaf(chunk[tile][i], i < 2 ? scales.x : scales.y, sums[tile][i]);
+  }
+
   struct Epilogue {
     Scalar* out;
     const Scalar* bias;

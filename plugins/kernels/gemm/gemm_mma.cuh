@@ -106,7 +106,18 @@ struct GemmMma : Gemm<Config> {
     }
   };
 
-  using Multiplier = Conditional<SCALE_AFTERWARDS, ZeroPointMultiplier, UnpackingMultiplier>;
+  struct PromotingMultiplier {
+    Accumulators of_chunk[TILES] = {};
+
+    INLINE void add(Accumulators (&sums)[TILES], const Codes (&codes)[TILES], const Inputs& x, int half, int step) {
+      UnpackingMultiplier().add(of_chunk, codes, x, half, step);
+      if (half == 0 || step < STEPS - 1) return;
+      UNROLL for (int tile = 0; tile < TILES; ++tile) Base::promote(sums[tile], of_chunk[tile], codes[tile].scales);
+    }
+  };
+
+  using Multiplier = Conditional<Weights::SCALING == Scaling::PER_CHUNK, PromotingMultiplier,
+                                 Conditional<SCALE_AFTERWARDS, ZeroPointMultiplier, UnpackingMultiplier>>;
 
   static INLINE void multiply(Accumulators (&sums)[TILES], const Stage& stage, int first_tile) {
     const int lane = threadIdx.x % 32, row = lane % (ROWS < 8 ? ROWS : 8);
@@ -130,7 +141,8 @@ struct GemmMma : Gemm<Config> {
     float2* exchange = reinterpret_cast<float2*>(workspace->partials) + block * SPLIT_K * PAIRS;
     const auto for_each_pair = [&](auto action) {
       _Pragma("unroll 4") for (int i = threadIdx.x; i < PAIRS; i += THREADS)
-        if (const int row = 2 * i / BLOCK_FEATURES; first_row + row < epilogue.rows) action(i, row, 2 * i % BLOCK_FEATURES);
+        if (const int row = 2 * i / BLOCK_FEATURES; first_row + row < epilogue.rows)
+          action(i, row, 2 * i % BLOCK_FEATURES);
     };
 
     for_each_pair([&](int i, int row, int feature) {
@@ -171,7 +183,8 @@ struct GemmMma : Gemm<Config> {
       if (const int chunk = first_chunk + i * STRIDE; chunk < CHUNKS) copy_weights(stages[i], weights, chunk);
     wait_for_earlier_kernels();
     UNROLL for (int i = 0; i < STAGES; ++i) {
-      if (const int chunk = first_chunk + i * STRIDE; chunk < CHUNKS) copy_inputs(stages[i], x, rows - first_row, chunk);
+      const int chunk = first_chunk + i * STRIDE;
+      if (chunk < CHUNKS) copy_inputs(stages[i], x, rows - first_row, chunk);
       commit_copies();
     }
 

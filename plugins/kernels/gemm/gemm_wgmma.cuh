@@ -13,7 +13,7 @@ struct GemmWgmma : Gemm<Config> {
   using Base::WARPGROUPS, Base::SPLIT_K, Base::STAGES, Base::BLOCKS_PER_SM, Base::LOADER_THREADS, Base::SHARED_BYTES,
       Base::N, Base::ROWS, Base::TILES, Base::CHUNKS, Base::FEATURE_TILES, Base::CHUNK_VECTORS, Base::STEPS;
   using typename Base::Epilogue, typename Base::Record, typename Base::Codes, typename Base::Accumulators,
-      typename Base::Results, typename Base::Activations;
+      typename Base::Results, typename Base::Weights, typename Base::Activations;
 
   static constexpr int BOXES = CHUNK_VECTORS / 8;  // in a chunk of x; each is 128 bytes wide
   static constexpr int WORKERS = 128 * WARPGROUPS;
@@ -94,6 +94,11 @@ struct GemmWgmma : Gemm<Config> {
     }
   }
 
+  // Where x starts for that step of the slot's chunk.
+  static INLINE const Scalar* inputs(const Shared& shared, const Slot& slot, int step) {
+    return &shared.stages.x[slot.index][step / 4][0][step % 4 * 16];
+  }
+
   // While the tensor cores work on one half of a chunk, the next half is unpacked into a second set of registers.
   static INLINE void multiply(Accumulators (&sums)[TILES], Shared& shared, Slot& slot, int chunks) {
     const int first_tile = threadIdx.x / 32 * TILES;
@@ -110,11 +115,9 @@ struct GemmWgmma : Gemm<Config> {
         }
         pin(weights);
         begin_products();
-        UNROLL for (int step = 0; step < STEPS; ++step) {
-          const int column = 16 * (STEPS * half + step);
+        UNROLL for (int step = 0; step < STEPS; ++step)
           UNROLL for (int tile = 0; tile < TILES; ++tile)
-            wgmma<Activations::OPERAND>(sums[tile], weights[tile][step], &shared.stages.x[slot.index][column / 64][0][column % 64]);
-        }
+            wgmma<Activations::OPERAND>(sums[tile], weights[tile][step], inputs(shared, slot, STEPS * half + step));
         commit_products();
         wait_for_products<1>();
         if (half == 0 && chunk > 0) barrier_arrive(&shared.drained[previous]);
@@ -125,9 +128,37 @@ struct GemmWgmma : Gemm<Config> {
     barrier_arrive(&shared.drained[previous]);
   }
 
+  // For Scaling::PER_CHUNK. While one warpgroup scales its sums, the other has the tensor cores. The tiles take turns
+  // with one set of registers for a chunk's sums.
+  static INLINE void multiply_and_promote(Accumulators (&sums)[TILES], Shared& shared, Slot& slot, int chunks) {
+    const int first_tile = threadIdx.x / 32 * TILES;
+    Accumulators of_chunk = {};
+    _Pragma("unroll 1") for (int chunk = 0; chunk < chunks; ++chunk, slot.advance()) {
+      barrier_wait(&shared.filled[slot.index], slot.lap);
+      UNROLL for (int tile = 0; tile < TILES; ++tile) {
+        Codes codes;
+        Pair weights[2 * STEPS][4];
+        UNROLL for (int half = 0; half < 2; ++half) {
+          codes.load(shared.stages.weights[slot.index][first_tile + tile], half);
+          UNROLL for (int step = 0; step < STEPS; ++step) codes.unpack_weights(weights[STEPS * half + step], step);
+        }
+        pin(weights), pin(of_chunk);
+        begin_products();
+        wgmma<Activations::OPERAND, REPLACE>(of_chunk, weights[0], inputs(shared, slot, 0));
+        UNROLL for (int step = 1; step < 2 * STEPS; ++step)
+          wgmma<Activations::OPERAND>(of_chunk, weights[step], inputs(shared, slot, step));
+        commit_products();
+        wait_for_products<0>();
+        pin(of_chunk);
+        if (tile == TILES - 1) barrier_arrive(&shared.drained[slot.index]);
+        Base::promote(sums[tile], of_chunk, codes.scales);
+      }
+    }
+  }
+
   // Each block of the cluster adds up and stores its own share of the output tile.
   static INLINE void reduce(const Results (&sums)[TILES], Shared& shared, const Epilogue& epilogue, int first_row,
-                     int first_feature) {
+                            int first_feature) {
     constexpr int QUADS = ROWS * BLOCK_FEATURES / 4, PER_THREAD = ceil_div(QUADS, SPLIT_K * WORKERS);
     named_barrier(1, WORKERS);  // the partial sums take the stages' memory
     UNROLL for (int tile = 0; tile < TILES; ++tile)
@@ -178,7 +209,8 @@ struct GemmWgmma : Gemm<Config> {
       Slot slot;
       for (int index = blockIdx.x; index < share.output_tiles(); index += gridDim.x) {
         Accumulators sums[TILES] = {};
-        multiply(sums, shared, slot, share.chunks);
+        if constexpr (Weights::SCALING == Scaling::PER_CHUNK) multiply_and_promote(sums, shared, slot, share.chunks);
+        else multiply(sums, shared, slot, share.chunks);
         const int first_row = share.first_row(index), first_feature = 16 * share.first_tile(index);
         const int warp_feature = first_feature + 16 * TILES * (threadIdx.x / 32);
         Results results[TILES];

@@ -28,9 +28,22 @@ struct Int8Activations {
   }
 };
 
+#if __CUDA_ARCH__ >= 890
+struct Fp8Activations {
+  static constexpr Operand OPERAND = E4M3_OPERAND;
+  static constexpr int BYTES = 1;
+  static constexpr float LARGEST = 448;
+  using Running = Sums;
+
+  static INLINE void multiply(Running& c, const Pair (&a)[4], Pair b0, Pair b1) { mma_e4m3(c, a, b0, b1); }
+  static INLINE unsigned encode(float first, float second) { return to_e4m3_pair(first, second); }
+};
+#endif
+
 // Where a weight format's scales are applied.
 enum class Scaling {
   IN_UNPACKING,  // to the weights, by `unpack_weights`
+  PER_CHUNK,     // to each chunk's sums, from `Codes::scales`
   PER_FEATURE,   // to the finished sums, from an array of their own
 };
 

@@ -1,7 +1,5 @@
 // Dynamic per-token quantisation: scales each row by its largest magnitude and rounds it to 8 bits. One block per row.
-// STRIDE is the bytes from one row of codes to the next.
-//
-// The end of a row of codes is left as it was: the weights that meet it are zeros.
+// A row of codes is padded with zeros to STRIDE bytes, because a stray byte there could be an FP8 NaN.
 #pragma once
 #include "gemm/operands.cuh"
 
@@ -11,7 +9,7 @@ struct QuantiseRows : Config {
   using typename Config::Activations;
 
   static constexpr int VECTORS = WIDTH / 8;
-  static constexpr int PER_THREAD = ceil_div(VECTORS, THREADS);
+  static constexpr int PER_THREAD = ceil_div(STRIDE / 8, THREADS);
 
   // x / scale, rounded as a division would round it.
   static INLINE float divide(float x, float scale, float reciprocal) {
@@ -23,11 +21,13 @@ struct QuantiseRows : Config {
     Vector values[PER_THREAD] = {};
     const auto for_each_vector = [](auto action) {
       UNROLL for (int i = 0; i < PER_THREAD; ++i)
-        if (const int column = i * THREADS + threadIdx.x; column < VECTORS) action(i, column);
+        if (const int column = i * THREADS + threadIdx.x; column < STRIDE / 8) action(i, column);
     };
     start_next_kernel();
     wait_for_earlier_kernels();
-    for_each_vector([&](int i, int column) { values[i] = x[1ll * blockIdx.x * VECTORS + column]; });
+    for_each_vector([&](int i, int column) {
+      if (WIDTH == STRIDE || column < VECTORS) values[i] = x[1ll * blockIdx.x * VECTORS + column];
+    });
 
     // As integers, magnitudes order as they do as floats, and NaN comes last, so it reaches the scale and the output.
     unsigned largest = 0;

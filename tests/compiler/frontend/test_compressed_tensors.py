@@ -15,6 +15,15 @@ O_PROJ = "model.layers.0.self_attn.o_proj"
 W4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
 W8 = {"num_bits": 8, "type": "int", "strategy": "channel"}
 A8 = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
+FLOAT = {"type": "float"}
+FP8_BLOCKS = W8 | FLOAT | {"strategy": "block", "block_structure": [128, 128]}
+
+
+def members_of_each_scale(weight, grid, block):
+    if not block:
+        return weight.view(*grid, -1)
+    padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % block[1], 0, -len(weight) % block[0]))
+    return padded.view(grid[0], block[0], grid[1], block[1]).transpose(1, 2).flatten(2)
 
 
 def compressed(source, folder, groups, ignore=("lm_head",)):
@@ -28,7 +37,7 @@ def compressed(source, folder, groups, ignore=("lm_head",)):
     schemes = {name: each.quantization_scheme for name, each in model.named_modules() if hasattr(each, "weight_scale")}
     for name, scheme in schemes.items():
         linear = model.get_submodule(name)
-        members = linear.weight.data.view(*linear.weight_scale.shape, -1)
+        members = members_of_each_scale(linear.weight.data, linear.weight_scale.shape, scheme.weights.block_structure)
         scale, zero = calculate_qparams(members.amin(-1), members.amax(-1), scheme.weights)
         linear.weight_scale.data.copy_(scale)
         linear.weight_zero_point.data.copy_(zero)
@@ -40,7 +49,9 @@ def compressed(source, folder, groups, ignore=("lm_head",)):
     compressor.decompress_model(model)
     twin = shutil.copytree(source, folder / models.ORACLE)
     models.write_weights(twin, {name: model.state_dict()[name].contiguous() for name in models.read_weights(source)})
-    (twin / models.ROUNDED).write_text(json.dumps([name for name, each in schemes.items() if each.input_activations]))
+    inputs = {name: each.input_activations for name, each in schemes.items()}
+    rounded = {name: "int8" if each.type == "int" else "fp8" for name, each in inputs.items() if each}
+    (twin / models.ROUNDED).write_text(json.dumps(rounded))
     return folder
 
 
@@ -52,6 +63,8 @@ def compressed(source, folder, groups, ignore=("lm_head",)):
         {"weights": W4 | {"symmetric": False, "strategy": "channel", "group_size": None}},
         {"weights": W8, "input_activations": A8},
         {"weights": W8 | {"strategy": "tensor"}, "input_activations": A8},
+        {"weights": FP8_BLOCKS, "input_activations": A8 | FLOAT | {"strategy": "group", "group_size": 128}},
+        {"weights": FP8_BLOCKS | {"block_structure": [32, 256]}},
     ],
 )
 @pytest.mark.parametrize("ignore", [["lm_head"], ["re:.*v_proj"]])
@@ -99,7 +112,8 @@ def compressed_settings(weights, inputs=None, **others):
 @pytest.mark.parametrize(
     ("declared", "expected"),
     [
-        (compressed_settings(W8 | {"type": "float"}, A8 | {"type": "float"}), "W(FP8)A(FP8)"),
+        (compressed_settings(W4 | FLOAT, A8 | FLOAT), "W(FP4)A(FP8)"),
+        (compressed_settings(FP8_BLOCKS | {"block_structure": [64, 64]}), "blocks of 64 inputs"),
         (compressed_settings(W8), "W8A16"),
         (compressed_settings(W4, A8), "W4A8"),
         (compressed_settings(W8 | {"symmetric": False}, A8), "symmetric to false"),

@@ -156,7 +156,7 @@ def test_early_autogptq_output_with_its_own_files_and_empty_biases(tmp_path):
 @pytest.mark.parametrize(
     ("declared", "expected"),
     [
-        ({"quant_method": "fp8"}, "quantised with fp8"),
+        ({"quant_method": "mxfp4"}, "quantised with mxfp4"),
         ({"quant_method": "bitsandbytes"}, "quantised with bitsandbytes"),
         ({"quant_method": "awq", "version": "gemv"}, 'version to "gemv"'),
         ({"quant_method": "awq", "modules_to_not_convert": "lm_head"}, "must be a list of strings"),
@@ -222,3 +222,14 @@ def test_random_weights_follow_the_scheme(model, tmp_path, declared, expected):
     assert ("layers.0.qkv.permuted" in ops) == ("desc_act" in declared)
     with lmkiln.load(lmkiln.compile(model, tmp_path / "out", target="onnx", kv_bits=16, random_weights=True)) as engine:
         assert 0.5 < engine.logits(models.some_tokens(20)).std() < 2
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", {"block": (128, 128)}), ("glm4", {}), ("phi3", {"scale_fmt": "ue8m0", "hidden_size": 128})],
+)
+def test_the_makers_fp8(tmp_path, family, settings):
+    """GLM's rows are reordered within a block, for its rotary embedding."""
+    folder = checkpoints.make_fp8(tmp_path / "model", family, **settings)
+    assert_matches_transformers(folder)
+    assert list(ops_of(graph_of(folder)).values()).count("FP8W8A8Linear") == 8

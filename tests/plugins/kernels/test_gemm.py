@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from lmkiln.artifacts.formats import LAYOUTS
+from lmkiln.artifacts.formats.fp8 import Fp8, Fp8Block
 from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.compiler.ir import ops
@@ -11,12 +12,23 @@ from tests.plugins.kernels.bench import everywhere, on_gpu, reference
 from tests.support.devices import EMULATED_HOPPER, GPU
 
 INT8 = {"format": Int8(), "activations": "int8"}
+FP8_FORMATS = [Fp8Block()]
+FP8 = [{"format": format, "activations": "fp8"} for format in FP8_FORMATS]
+
+
+def every_fp8_value(*shape):
+    return torch.randint(256, shape, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0)
 
 
 def random_parts(bench, shape):
     n, k = shape.n, shape.k
     if isinstance(shape.format, Int8):
         return [torch.randint(-128, 128, (n, k), dtype=torch.int8), (0.5 + torch.rand(n)) / 74 / k**0.5]
+    if isinstance(shape.format, Fp8):
+        # Hopper sums FP8 products with some 14 bits, which hold those of small integers exactly.
+        values = torch.randint(-3, 4, (n, k)) if shape.rounds_activations else every_fp8_value(n, k)
+        scales = torch.randint(5, 16, shape.format.parts(n, k)["scales"].shape) / 2.0 ** (k.bit_length() // 2)
+        return [values.to(torch.float8_e4m3fn).view(torch.uint8), scales / (16 if shape.rounds_activations else 1024)]
     groups = (n, k // shape.format.group_size)
     return [
         torch.randint(256, (n, k // 2), dtype=torch.uint8),
@@ -36,13 +48,16 @@ def make_problem(bench, shape):
 
 
 def check_gemm(bench, shape, row_counts, configs=None):
+    if shape.activations == "fp8" and not bench.kernels.architecture.has_fp8:
+        pytest.skip("needs FP8 tensor cores")
     bench.tolerance /= 3
     op, stored, laid_out = make_problem(bench, shape)
     run = bench.load(gemm(bench.kernels, shape, configs))
     for count in row_counts:
         x = bench.random(count, shape.k)
-        if shape.rounds_activations:  # with a step of 2^-4, no code depends on how a device rounds a division
-            x[:, count % shape.k] = -127 / 16
+        if shape.rounds_activations:  # with a step that is a power of two, no code depends on how a device divides
+            x = (2 * x).round().clamp(-3, 3) / 2 if shape.activations == "fp8" else x
+            x[:, count % shape.k] = -448 / 64 if shape.activations == "fp8" else -127 / 16
             x *= 2.0 ** -torch.randint(3, (count, 1)).to(x)
         [first], [second] = run(x, *laid_out), run(x, *laid_out)
         bench.assert_close([first], reference(op, x, *stored))
@@ -58,6 +73,31 @@ def test_ragged_features_and_depth(bench, card, shape):
     check_gemm(bench, shape, [1, 9, 17, 129] if few else [1, 3, 7, 9, 17, 33, 65, 129, 257, 513])
 
 
+@everywhere
+@pytest.mark.parametrize("activations", ["fp8", "float"])
+@pytest.mark.parametrize("format", FP8_FORMATS, ids=str)
+def test_ragged_fp8(bench, card, format, activations):
+    counts = [1, 9, 33] if card.kind == "emulated" else [1, 3, 7, 9, 17, 33, 65, 129, 257, 513]
+    check_gemm(bench, GemmShape(43, 1128, format, activations, biased=True), counts)
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype"), [GPU.param("float16"), GPU.param("bfloat16"), EMULATED_HOPPER.param("float16")]
+)
+def test_activations_round_to_the_nearest_fp8(bench):
+    """An identity weight shows the codes themselves."""
+    if not bench.kernels.architecture.has_fp8:
+        pytest.skip("needs FP8 tensor cores")
+    shape, eye = GemmShape(128, 128, Fp8Block(), "fp8"), torch.eye(128, device=bench.device)
+    parts = eye.to(torch.float8_e4m3fn).view(torch.uint8), torch.ones(128, 1, device=bench.device)
+    weights = LAYOUTS["fp8_block_records"](bench.dtype, *parts).contiguous()
+    run = bench.load(gemm(bench.kernels, shape))
+    for count in (3, 40):
+        x = (bench.random(count, 128) * 2.0 ** torch.randint(-12, 7, (128,)).to(bench.device)).to(bench.dtype)
+        x[:, 0] = 448
+        assert torch.equal(run(x, weights)[0], x.to(torch.float8_e4m3fn).to(bench.dtype))
+
+
 @on_gpu
 @pytest.mark.parametrize(
     "shape",
@@ -70,6 +110,9 @@ def test_ragged_features_and_depth(bench, card, shape):
         GemmShape(960, 576, Int8(), "int8"),
         GemmShape(4096, 14336, Int8(), "int8"),
         GemmShape(9728, 896, Int8(), "int8", biased=True, gate="silu"),
+        *(GemmShape(4096, 14336, **weights) for weights in FP8),
+        *(GemmShape(9728, 896, **weights, biased=True, gate="silu") for weights in FP8),
+        GemmShape(9728, 896, Fp8Block(), biased=True, gate="silu"),
     ],
     ids=str,
 )
@@ -89,7 +132,7 @@ def test_every_row_count(bench, shape):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("weights", [{"format": Int4(64)}, INT8], ids=str)
+@pytest.mark.parametrize("weights", [{"format": Int4(64)}, INT8, *FP8], ids=str)
 def test_short_pipelines_and_uneven_splits(bench, config, weights):
     if isinstance(config, WgmmaConfig) and not bench.kernels.architecture.has_wgmma:
         pytest.skip("needs Hopper")
@@ -107,8 +150,11 @@ def test_tall_tiles(bench, weights):
 
 
 @pytest.mark.parametrize(("card", "dtype"), [GPU.param("bfloat16"), EMULATED_HOPPER.param("float16")])
-def test_w8a8_keeps_zeros_and_does_not_hide_a_nan(bench):
-    shape = GemmShape(16, 64, Int8(), "int8")
+@pytest.mark.parametrize("weights", [INT8, FP8[0]], ids=str)
+def test_w8a8_keeps_zeros_and_does_not_hide_a_nan(bench, weights):
+    if weights != INT8 and not bench.kernels.architecture.has_fp8:
+        pytest.skip("needs FP8 tensor cores")
+    shape = GemmShape(16, 64, **weights)
     x = bench.random(3, 64)
     x[0], x[1, 5] = 0, torch.nan
     [out] = bench.load(gemm(bench.kernels, shape))(x, *make_problem(bench, shape)[2])

@@ -77,7 +77,7 @@ def install(monkeypatch, arch):
     architecture = architectures.ARCHITECTURES[arch]
     gpu = architectures.Gpu("emulator", architecture.number, architecture.shared_bytes)
     monkeypatch.setattr(architectures, "local_gpu", lambda: gpu)
-    header = f"#define __CUDA_ARCH__ {700 if architecture.is_volta else 800}\n"  # later ones differ only in PTX
+    header = f"#define __CUDA_ARCH__ {700 if architecture.is_volta else 890}\n"  # the others differ only in PTX
     monkeypatch.setattr(nvrtc, "compile_source", lambda source, target: nvrtc.Binary((header + source).encode(), ""))
     fakes = {
         "Kernel": _Kernel,

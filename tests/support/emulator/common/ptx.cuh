@@ -61,6 +61,10 @@ inline Pair multiply_add_halves(Pair a, Pair b, Pair c) {
 }
 inline Pair subtract_halves(Pair a, Pair b) { return multiply_add_halves(b, 0xbc00bc00, a); }
 
+inline Pair multiply_pairs(Pair a, Pair b) {
+  return to_pair(to_floats(a).x * to_floats(b).x, to_floats(a).y * to_floats(b).y);
+}
+
 template <int HALF>
 Pair shift_and_scale(Pair value, Pair zeros, Pair scales) {
   const float zero = to_float(zeros >> 16 * HALF), scale = to_float(scales >> 16 * HALF);
@@ -113,18 +117,38 @@ inline bool __any_sync(unsigned, bool vote) {
 }
 
 // A product's inputs are kept as floats, two for each 16 bits. Of a scalar, the second is zero.
-enum Operand { F16_OPERAND, BF16_OPERAND, INT8_OPERAND };
+enum Operand { F16_OPERAND, BF16_OPERAND, INT8_OPERAND, E4M3_OPERAND };
+
+inline float from_e4m3(unsigned char bits) {
+  const int exponent = bits >> 3 & 15, mantissa = bits & 7;
+  if (exponent == 15 && mantissa == 7) return __builtin_nanf("");
+  const float magnitude = exponent ? (8 + mantissa << exponent) / 1024.f : mantissa / 512.f;
+  return bits & 128 ? -magnitude : magnitude;
+}
+
+// To the nearest, with ties to the even code, and saturating.
+inline unsigned to_e4m3(float x) {
+  if (x != x) return 0x7f;
+  unsigned code = 0;
+  for (const float size = __builtin_fabsf(x); code < 0x7e; ++code) {
+    const float middle = (from_e4m3(code) + from_e4m3(code + 1)) / 2;
+    if (size < middle || (size == middle && code % 2 == 0)) break;
+  }
+  return code | (x < 0 ? 128 : 0);
+}
+inline unsigned to_e4m3_pair(float first, float second) { return to_e4m3(first) | to_e4m3(second) << 8; }
 
 inline void put(float* four, Pair pair, Operand kind) {
   for (int i = 0; i < 4; ++i) {
     const float scalar = kind == BF16_OPERAND ? to_float<true>(pair >> 8 * i) : to_float<false>(pair >> 8 * i);
-    four[i] = kind == INT8_OPERAND ? (signed char)(pair >> 8 * i) : i % 2 ? 0 : scalar;
+    if (kind == E4M3_OPERAND) four[i] = from_e4m3(pair >> 8 * i);
+    else four[i] = kind == INT8_OPERAND ? (signed char)(pair >> 8 * i) : i % 2 ? 0 : scalar;
   }
 }
 
 inline float dot(const float* a, const float* b, int count, Operand kind) {
   float sum = 0;
-  for (int k = 0; k < count; k += kind == INT8_OPERAND ? 1 : 2) sum += a[k] * b[k];
+  for (int k = 0; k < count; k += kind >= INT8_OPERAND ? 1 : 2) sum += a[k] * b[k];
   return sum;
 }
 
@@ -151,9 +175,9 @@ __attribute__((noinline)) inline void mma_8x8x4(float (&c)[8], Pair a0, Pair a1,
 
 #else
 
-template <bool IS_BF16 = BFLOAT16, typename Sum>
+template <bool IS_BF16 = BFLOAT16, bool IS_E4M3 = false, typename Sum>
 __attribute__((noinline)) void mma(Sum (&c)[4], const Pair (&fragment)[4], Pair b0, Pair b1) {
-  const Operand kind = __is_same(Sum, int) ? INT8_OPERAND : Operand(IS_BF16);
+  const Operand kind = IS_E4M3 ? E4M3_OPERAND : __is_same(Sum, int) ? INT8_OPERAND : Operand(IS_BF16);
   const auto a = share_fragment(fragment, kind);
   const auto b = emulator::warp().b[emulator::turn()];
   const int g = emulator::lane() / 4, t = emulator::lane() % 4;
@@ -161,6 +185,8 @@ __attribute__((noinline)) void mma(Sum (&c)[4], const Pair (&fragment)[4], Pair 
   __syncwarp();
   for (int i = 0; i < 4; ++i) c[i] += Sum(dot(a[g + i / 2 * 8], b[2 * t + i % 2], 32, kind));
 }
+
+inline void mma_e4m3(float (&c)[4], const Pair (&a)[4], Pair b0, Pair b1) { mma<false, true>(c, a, b0, b1); }
 
 template <int COUNT>
 __attribute__((noinline)) void load_matrices(Pair (&matrices)[COUNT], const void* row, bool transposed = false) {
