@@ -3,10 +3,11 @@
 from lmkiln.artifacts.formats import int4_vendors, layouts
 from lmkiln.artifacts.formats.base import Float, WeightFormat
 from lmkiln.artifacts.formats.fp8 import Fp8Block
+from lmkiln.artifacts.formats.fp8_channel import Fp8Channel
 from lmkiln.artifacts.formats.int4 import GROUP_SIZES, Int4
 from lmkiln.artifacts.formats.int8 import Int8
 
-_ROWS: tuple[WeightFormat, ...] = (Float(), *map(Int4, GROUP_SIZES), Int8(), Fp8Block())
+_ROWS: tuple[WeightFormat, ...] = (Float(), *map(Int4, GROUP_SIZES), Int8(), Fp8Block(), Fp8Channel())
 
 # Artifacts store these keys, so a released one keeps its meaning for good.
 FORMATS = {row.name: row for row in _ROWS}

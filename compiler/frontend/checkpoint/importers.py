@@ -194,6 +194,19 @@ class Fp8BlockImporter(ByteImporter):
         return stored.then(lambda x: x.float()[rows[:, None], columns], (outputs, len(columns)), torch.float32)
 
 
+@dataclass(frozen=True)
+class Fp8ChannelImporter(ByteImporter):
+    """A scale for each output, or one for all."""
+
+    code_dtype = FP8.dtype
+
+    def __str__(self) -> str:
+        return "FP8" if self.op.rounds_activations else "FP8 weights"
+
+    def read_scales(self, tensors: StoredTensors, name: str, outputs: int, inputs: int) -> Lazy:
+        return _channel_scales(tensors, name, outputs)
+
+
 Importer = Int4Importer | ByteImporter
 
 

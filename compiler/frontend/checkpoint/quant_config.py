@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from lmkiln.artifacts.formats.activations import UNROUNDED
 from lmkiln.artifacts.formats.fp8 import BLOCK, Fp8Block
+from lmkiln.artifacts.formats.fp8_channel import Fp8Channel
 from lmkiln.compiler.frontend.checkpoint.importers import (
     AwqImporter,
     Fp8BlockImporter,
+    Fp8ChannelImporter,
     GptqImporter,
     Importer,
     Int8Importer,
@@ -118,7 +120,14 @@ def _fp8(settings: Fields) -> Iterator[Rule]:
     for key in ("modules_to_not_convert", "ignored_layers"):
         yield from ((f".*{re.escape(part)}", None) for part in settings.strings(key))
     yield _FLOAT_HEAD
-    yield _ANY, Fp8BlockImporter("weight_scale_inv", Linear(Fp8Block(), "fp8"), _block(settings, "weight_block_size"))
+    if "weight_block_size" in settings.values:
+        yield (
+            _ANY,
+            Fp8BlockImporter("weight_scale_inv", Linear(Fp8Block(), "fp8"), _block(settings, "weight_block_size")),
+        )
+    else:  # one scale for each tensor, under Mistral's name or AutoFP8's
+        for marker in ("weight_scale_inv", "weight_scale"):
+            yield _ANY, Fp8ChannelImporter(marker, Linear(Fp8Channel(), "fp8"))
 
 
 def _block(settings: Fields, key: str) -> tuple[int, int]:
@@ -179,9 +188,11 @@ def _compressed_int8(group: Fields, weights: Fields) -> Importer:
 
 def _compressed_fp8(group: Fields, weights: Fields) -> Importer:
     group.require_default("format", "float-quantized", "naive-quantized", "mixed-precision")
-    weights.require_default("strategy", "block")
+    weights.require_default("strategy", "block", "channel", "tensor")
     weights.require_default("symmetric", True)
     activations = "fp8" if group.section("input_activations") else UNROUNDED
+    if weights.values.get("strategy") != "block":
+        return Fp8ChannelImporter("weight_scale", Linear(Fp8Channel(), activations))
     return Fp8BlockImporter("weight_scale", Linear(Fp8Block(), activations), _block(weights, "block_structure"))
 
 

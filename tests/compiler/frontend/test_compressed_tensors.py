@@ -65,6 +65,9 @@ def compressed(source, folder, groups, ignore=("lm_head",)):
         {"weights": W8 | {"strategy": "tensor"}, "input_activations": A8},
         {"weights": FP8_BLOCKS, "input_activations": A8 | FLOAT | {"strategy": "group", "group_size": 128}},
         {"weights": FP8_BLOCKS | {"block_structure": [32, 256]}},
+        {"weights": W8 | FLOAT, "input_activations": A8 | FLOAT},
+        {"weights": W8 | FLOAT | {"strategy": "tensor"}, "input_activations": W8 | FLOAT | {"strategy": "tensor"}},
+        {"weights": W8 | FLOAT},
     ],
 )
 @pytest.mark.parametrize("ignore", [["lm_head"], ["re:.*v_proj"]])

@@ -226,7 +226,12 @@ def test_random_weights_follow_the_scheme(model, tmp_path, declared, expected):
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("llama", {"block": (128, 128)}), ("glm4", {}), ("phi3", {"scale_fmt": "ue8m0", "hidden_size": 128})],
+    [
+        ("llama", {"block": (128, 128)}),
+        ("qwen2", {"block": None}),
+        ("glm4", {}),
+        ("phi3", {"scale_fmt": "ue8m0", "hidden_size": 128}),
+    ],
 )
 def test_the_makers_fp8(tmp_path, family, settings):
     """GLM's rows are reordered within a block, for its rotary embedding."""

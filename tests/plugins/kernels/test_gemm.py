@@ -3,6 +3,7 @@ import torch
 
 from lmkiln.artifacts.formats import LAYOUTS
 from lmkiln.artifacts.formats.fp8 import Fp8, Fp8Block
+from lmkiln.artifacts.formats.fp8_channel import Fp8Channel
 from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.compiler.ir import ops
@@ -12,7 +13,7 @@ from tests.plugins.kernels.bench import everywhere, on_gpu, reference
 from tests.support.devices import EMULATED_HOPPER, GPU
 
 INT8 = {"format": Int8(), "activations": "int8"}
-FP8_FORMATS = [Fp8Block()]
+FP8_FORMATS = [Fp8Block(), Fp8Channel()]
 FP8 = [{"format": format, "activations": "fp8"} for format in FP8_FORMATS]
 
 
@@ -140,7 +141,7 @@ def test_short_pipelines_and_uneven_splits(bench, config, weights):
 
 
 @pytest.mark.parametrize(("card", "dtype"), [GPU.param("float16"), EMULATED_HOPPER.param("float16")])
-@pytest.mark.parametrize("weights", [{"format": Int4(128)}, INT8], ids=str)
+@pytest.mark.parametrize("weights", [{"format": Int4(128)}, INT8, FP8[1]], ids=str)
 def test_tall_tiles(bench, weights):
     """The rules choose them only for layers too wide to emulate."""
     if not bench.kernels.architecture.has_wgmma:
