@@ -10,6 +10,7 @@ MANIFEST_FILE = "manifest.json"
 FORMAT = "lmkiln"
 FORMAT_VERSION = 2  # `migration.py` reads the earlier one
 
+_PRECISIONS = {"awq": "W4A16 in groups of {group_size}", "smoothquant": "W8A8", "fp8": "FP8"}
 _NOTABLE_KL = 0.02  # nats per token; more than W8A8 costs, and a fifth of what W4A16 does
 
 
@@ -85,7 +86,7 @@ class Manifest:
         if settings["quant"] == "none":
             return kept or "float"
         awq = settings["quant"] == "awq"
-        text = f"W4A16 in groups of {settings['group_size']}" if awq else "W8A8"
+        text = _PRECISIONS[settings["quant"]].format(**settings)
         if settings.get("quant_head"):
             text = f"{kept}; the head in {text}" if kept else f"{text}, the head too"
         if calibration := settings["calibration"]:

@@ -1,6 +1,6 @@
 """Tokens a second through the real engine loop, on random weights.
 
-Llama-3-8B in W4A16 is set against the peers. The other models, and W8A8, are set against our own float16 build.
+Llama-3-8B in W4A16 is compared with the peers. Other models and precisions are compared with our own float16 build.
 """
 
 import argparse
@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS, nargs="?", default="llama-3-8b")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the artifacts between runs")
-    parser.add_argument("--quant", choices=["awq", "smoothquant"], default="awq")
+    parser.add_argument("--quant", choices=["awq", "smoothquant", "fp8"], default="awq")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.keep or Path(temporary)

@@ -18,6 +18,7 @@ from lmkiln.plugins.ops.gemm_configs import GemmShape
 from lmkiln.runtime.bench import measure_bandwidth
 
 ROWS = (1, 16, 64, 256, 2048)
+EIGHT_BIT = (("int8", "int8"), ("fp8_channel", "fp8"), ("fp8_block", "fp8"))
 
 
 @functools.cache
@@ -30,10 +31,6 @@ def lmkiln(features: int, depth: int, format: str = "int4_g128", activations: st
     shape = GemmShape(features, depth, FORMATS[format], activations)
     linear, weights = _kernels(shape), random_weights(shape, random(1))
     return lambda x: linear(x, *weights)
-
-
-def lmkiln_w8a8(features: int, depth: int) -> peers.Linear:
-    return lmkiln(features, depth, "int8", "int8")
 
 
 def layer_us(make: Callable[[int, int], peers.Linear]) -> dict[int, float]:
@@ -56,7 +53,9 @@ def reading_us() -> float:
 
 if __name__ == "__main__":
     with torch.no_grad():
-        times = {make.__name__: layer_us(make) for make in (lmkiln, lmkiln_w8a8, peers.cublas, peers.humming)}
+        times = {make.__name__: layer_us(make) for make in (lmkiln, peers.cublas, peers.humming)}
+        for format, activations in EIGHT_BIT if local_architecture().has_fp8 else EIGHT_BIT[:1]:
+            times[f"lmkiln {format}"] = layer_us(functools.partial(lmkiln, format=format, activations=activations))
     ratios = {
         rows: round(min(times["cublas"][rows], times["humming"][rows]) / times["lmkiln"][rows], 2) for rows in ROWS
     }

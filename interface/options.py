@@ -7,13 +7,19 @@ from typing import Any
 
 from lmkiln.errors import UsageError
 
-QUANTISATIONS = ("none", "awq", "smoothquant")
+QUANTISATIONS = ("none", "awq", "smoothquant", "fp8")
 DTYPES = ("auto", "float16", "bfloat16", "float32")
 CALIBRATION_SAMPLES = 32
 CALIBRATION_SEQLEN = 512
-QUANTISER_SETTINGS = ("no_compensation", "quant_head", "calib", "calib_samples", "calib_seqlen")
+_CALIBRATED = ("awq", "smoothquant")
+# The settings of a quantiser, and the values of `quant` that each has an effect with.
+QUANTISER_SETTINGS = {
+    "group_size": ("awq",),
+    "quant_head": (*_CALIBRATED, "fp8"),
+    **dict.fromkeys(("no_compensation", "calib", "calib_samples", "calib_seqlen"), _CALIBRATED),
+}
 # These are fixed once an artifact exists. The others choose its plans.
-WEIGHT_SETTINGS = ("quant", "group_size", *QUANTISER_SETTINGS, "session_len", "random_weights", "text_only")
+WEIGHT_SETTINGS = ("quant", *QUANTISER_SETTINGS, "session_len", "random_weights", "text_only")
 
 _QUANT_OF_BITS = {4: "awq", 8: "smoothquant"}
 
@@ -54,11 +60,13 @@ class CompileOptions:
                 raise UsageError(f"{_flag(name)} must be a positive integer, not {value!r}.")
         if self.group_size not in (None, 32, 64, 128):
             raise UsageError(f"--group-size must be 32, 64 or 128, not {self.group_size}.")
-        if self.group_size and self.quant != "awq":
-            raise UsageError("--group-size has no effect without --quant awq.")
-        for name in QUANTISER_SETTINGS:
-            if getattr(self, name) and self.quant == "none":
-                raise UsageError(f"{_flag(name)} has no effect without --quant awq or --quant smoothquant.")
+        for name, methods in QUANTISER_SETTINGS.items():
+            if getattr(self, name) and self.quant not in methods:
+                raise UsageError(f"{_flag(name)} has no effect without --quant {' or --quant '.join(methods)}.")
+
+    @property
+    def calibrates(self) -> bool:
+        return self.quant in _CALIBRATED and not self.random_weights
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
         """Raises if any of those settings is not at its default."""

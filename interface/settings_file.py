@@ -96,8 +96,7 @@ def _surviving(settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, 
         dropped.add("revision")
     chosen = CompileOptions.of(**{name: given[name] for name in ("quant", "w_bits", "target") if name in given})
     if given.keys() & {"quant", "w_bits"}:
-        dropped |= {"quant", *(QUANTISER_SETTINGS if chosen.quant == "none" else ())}
-        dropped |= set() if chosen.quant == "awq" else {"group_size"}
+        dropped |= {"quant", *(name for name, methods in QUANTISER_SETTINGS.items() if chosen.quant not in methods)}
     if chosen.target:
         takes_gpus = bool({"auto", "cuda", "tensorrt"} & {*chosen.target})
         takes_npus = bool({"auto", "ascend"} & {*chosen.target})

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from lmkiln.artifacts.formats.fp8_channel import Fp8Channel
 from lmkiln.artifacts.manifest import LinearReport
 from lmkiln.calibration_data import corpus
 from lmkiln.compiler.ir.evaluator import Progress
@@ -101,6 +102,8 @@ def _choose_quantiser(graph: ir.Graph, options: CompileOptions, float_layers: bo
         return Awq.in_groups(
             choose_group_size(widths, options.group_size), compensate=not options.no_compensation, **reach
         )
+    if options.quant == "fp8":  # its error is relative to each value, so rescaling channels would gain nothing
+        return Quantiser(op=Linear(Fp8Channel(), "fp8"), **reach)
     return SmoothQuant(compensate=not options.no_compensation, **reach)
 
 
@@ -119,7 +122,7 @@ def _journal_folder(output: Path) -> Path:
 
 
 def calibration_samples(source: SourceModel, options: CompileOptions, device: torch.device) -> list[list[int]]:
-    if options.quant == "none" or options.random_weights or (source.config.quantisation and not options.quant_head):
+    if not options.calibrates or (source.config.quantisation and not options.quant_head):
         return []
     length = min(options.calib_seqlen or CALIBRATION_SEQLEN, source.decoder.context)
     count = options.calib_samples or CALIBRATION_SAMPLES

@@ -35,6 +35,7 @@ def check(checkpoint, tmp_path):
         ("internlm2", "gptq_act_order", "float16"),
         ("llama", "w8a8", "float16"),
         ("llama", "fp8_block", "float32"),
+        ("qwen2", "fp8", "float16"),
     ],
 )
 def test_onnx(check, family, quant, dtype):
@@ -49,9 +50,12 @@ def test_onnx(check, family, quant, dtype):
         GPU.param("gemma3_text", "awq", "bfloat16", (16,)),
         *(card.param("qwen3", "awq", "float16", KV_BITS) for card in OLDER),
         *(card.param("llama", "fp8_block", "float16", (16,)) for card in (GPU, *OLDER)),
+        *(card.param("qwen2", "fp8", "float16", (16,)) for card in (GPU, *OLDER)),
+        GPU.param("gemma3_text", "fp8", "bfloat16", KV_BITS),
         GPU.param("glm4", "fp8_block", "bfloat16", (8,)),
         EMULATED_HOPPER.param("llama", "awq", "float16", (16,)),
         EMULATED_HOPPER.param("qwen2", "none", "float16", (16,)),
+        EMULATED_HOPPER.param("qwen2", "fp8", "float16", (16,)),
         EMULATED_AMPERE.param("qwen3", "none", "bfloat16", (16,)),
         EMULATED_AMPERE.param("gemma3_text", "awq", "float16", (16,)),
         EMULATED_AMPERE.param("phi3", "none", "float16", (8,)),

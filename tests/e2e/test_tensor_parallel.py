@@ -22,6 +22,7 @@ CASES = {
         lambda folder: checkpoints.make_quantised(folder, "gptq_act_order", "llama", 128, **AWKWARD),
         {},
     ),
+    "fp8": (lambda folder: checkpoints.make_fp8(folder), {}),
     "w8a8": (lambda folder: checkpoints.make_quantised(folder, "w8a8"), {}),
 }
 

@@ -15,6 +15,7 @@ from tests.support.parity import TOLERANCE
 from tests.support.tensorrt import walker
 
 PROMPTS = [models.some_tokens(length, seed=length) for length in (1, 5, 66)]
+FP8 = 4 * W8A8  # rounding to E4M3 adds four times the noise of int8, on these activations
 
 
 def compile_case(case, folder, architecture, **settings):
@@ -38,13 +39,16 @@ def check_generation(engine, tolerance):
         GPU.param("float-tied-head", (2, 4), "bfloat16", 16),
         GPU.param("awq", (2, 4), "float16", 8),
         GPU.param("gptq-act-order", (2, 4), "float16", 16),
+        GPU.param("fp8", (2, 4), "float16", 16),
         GPU.param("w8a8", (2, 4), "float16", 16),
         EMULATED_AMPERE.param("float", (2,), "float16", 16),
     ],
 )
 def test_ranks_that_share_a_card_match_one(enter, tmp_path, card, case, degrees, dtype, kv_bits):
-    artifact = compile_case(case, tmp_path, enter(card), tp=[1, *degrees], dtype=dtype, kv_bits=kv_bits)
-    tolerance = W8A8 if case == "w8a8" else 0.02 if kv_bits == 8 else TOLERANCE[dtype]
+    architecture = enter(card)
+    artifact = compile_case(case, tmp_path, architecture, tp=[1, *degrees], dtype=dtype, kv_bits=kv_bits)
+    rounded = {"w8a8": W8A8, "fp8": FP8} if architecture.has_fp8 else {"w8a8": W8A8}
+    tolerance = rounded.get(case, 0.02 if kv_bits == 8 else TOLERANCE[dtype])
     for tp in degrees:
         assert error_against_one_rank(artifact, tp) < tolerance
     with lmkiln.load(artifact, tp=degrees[-1]) as engine:

@@ -54,6 +54,15 @@ def test_int8_linears_with_a_quantised_cache(rtx_with_plugins, tmp_path, no_plug
         assert (plan.ops.get("W8A8Linear"), plan.ops.get("W8A8SwiGLU")) == ((None, None) if no_plugins else (3, 1))
 
 
+def test_fp8_activations_only_where_the_card_has_the_tensor_cores(rtx_with_plugins, tmp_path, caplog):
+    model = models.make_model(tmp_path / "model", "llama", num_hidden_layers=1, intermediate_size=128)
+    older, newer = Artifact(build(model, tmp_path / "out", ["sm_86", "sm_89"], quant="fp8")).manifest.plans
+    assert (older.ops["FP8W8A16Linear"], newer.ops["FP8W8A8Linear"]) == (3, 3)
+    assert older.probe_tolerance.median < newer.probe_tolerance.median / 10
+    build(model, tmp_path / "plain", no_plugins=True, quant="fp8")
+    assert "has no operator for fp8_channel, so it holds those weights in float16" in caplog.text
+
+
 def test_an_engine_for_each_rank_holds_the_collectives(rtx_with_plugins, tmp_path):
     model = models.make_model(tmp_path / "model", "qwen3", num_hidden_layers=1)
     artifact = Artifact(build(model, tmp_path / "out", tp=2, dtype="bfloat16"))

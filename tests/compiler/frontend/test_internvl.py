@@ -164,7 +164,7 @@ def test_the_checkpoints_own_prompt_format_is_read_but_never_run(chat):
         ("chat", "config.json", {"downsample_ratio": 0.4}, "downsample_ratio"),
         ("chat", "config.json", {"force_image_size": 28}, "cells of 8 do not divide"),
         ("chat", "config.json", {"llm_config": None}, "lacks llm_config"),
-        ("chat", "config.json", {"llm_config": {"model_type": "phi3"}}, "phi3.* is not supported"),
+        ("chat", "config.json", {"llm_config": {"model_type": "gpt2"}}, "gpt2.* is not supported"),
         ("chat", "config.json", {"vision_config": {"hidden_act": "relu"}}, "hidden_act"),
         ("chat", "tokenizer.json", {"added_tokens": []}, "lacks <img>"),
         ("native", "config.json", {"vision_feature_layer": [-1, -2]}, "vision_feature_layer"),

@@ -205,6 +205,7 @@ def test_float16_overflow_names_the_layer(model):
         ({"quant": "awq", "group_size": 128}, "Use --group-size 64 or 32"),
         ({"quant": "gguf"}, "Choose from"),
         ({"group_size": 64}, "no effect without --quant awq"),
+        ({"quant": "fp8", "calib_samples": 4}, "--calib-samples has no effect without --quant awq or"),
         ({"target": "tpu"}, "no target 'tpu'"),
         ({"dtype": "bfloat16"}, "onnx target has no --dtype bfloat16"),
         ({"target": "cuda", "arch": "sm_75", "dtype": "bfloat16"}, "cuda (sm_75) target has no --dtype bfloat16"),

@@ -36,6 +36,7 @@ def worst_error(source, artifact, **options):
         *((family, "none", "float16") for family in models.ALL_FAMILIES),
         ("qwen3", "none", "bfloat16"),
         ("llama", "awq", "float16"),
+        ("llama", "fp8", "float16"),
         ("qwen2", "awq", "bfloat16"),
     ],
 )

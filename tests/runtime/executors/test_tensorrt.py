@@ -21,6 +21,7 @@ from tests.support.tensorrt import walker
     [
         GPU.param("llama", "awq", "float16"),
         GPU.param("qwen2", "none", "float16"),
+        GPU.param("qwen2", "fp8", "float16"),
         GPU.param("qwen3", "awq", "bfloat16"),
         *(GPU.param(family, "awq", "float16") for family in models.VARIANTS),
         EMULATED_HOPPER.param("llama", "awq", "float16"),
@@ -103,6 +104,7 @@ def use_a_library_that_runs_here(monkeypatch):
         ("llama", "awq", backend.PluginFreeLowering),
         ("qwen3", "awq", backend.PluginFreeLowering),
         ("qwen2", "none", backend.PluginFreeLowering),
+        ("qwen2", "fp8", backend.PluginFreeLowering),
         *((family, "none", backend.PluginFreeLowering) for family in models.VARIANTS),
         ("llama", "awq", backend.TuringLowering),
     ],
