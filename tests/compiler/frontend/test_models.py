@@ -13,6 +13,7 @@ from tests.support.frontend import assert_matches_transformers, refusal
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
+ORIGINAL = "original_max_position_embeddings"
 ALTERNATING = ["sliding_attention", "full_attention"]
 
 
@@ -82,7 +83,7 @@ def test_sliding_windows(checkpoint, tmp_path, family, changes, windows):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("phi3", {"rope_parameters": None, "rope_scaling": {**models.LONGROPE, "rope_type": "su"}}),
+        ("phi3", {"rope_parameters": None, "rope_scaling": {**models.LONGROPE, "rope_type": "su", ORIGINAL: 320}}),
         ("phi3", {"rope_parameters": {**models.LONGROPE, "factor": 9.0}, "sliding_window": 24}),
         ("phi3", {"rope_parameters": {**models.LONGROPE, "attention_factor": 1.4}}),
         ("glm4", {"rope_parameters": {"rope_type": "yarn", **YARN}}),
