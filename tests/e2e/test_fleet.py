@@ -50,8 +50,7 @@ def compile_without_a_gpu(model, output, flags):
 
 
 @pytest.mark.parametrize("target", ["onnx", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_fleets_artifact_runs_on_a_bare_machine(model, tmp_path, target):
-    pytest.importorskip("tensorrt_rtx")
+def test_a_fleets_artifact_runs_on_a_bare_machine(rtx_with_plugins, model, tmp_path, target):
     built = compile_without_a_gpu(model, tmp_path / "built", FLEET_FLAGS)
     planned = {(plan.key.target, plan.key.arch, plan.key.tp) for plan in Artifact(built).manifest.plans}
     places = [("onnx", None), ("tensorrt", "sm_86"), ("ascend", "Ascend910B4")]

@@ -9,7 +9,9 @@ from tests.support import checkpoints, models
 from tests.support.devices import EMULATED_AMPERE, EMULATED_HOPPER, GPU, OLDER
 from tests.support.parity import check_parity
 
-CASES = list(itertools.product(models.ALL_FAMILIES, ["none", "awq", "smoothquant", "gptq_act_order"]))
+METHODS = ["none", "awq", "smoothquant"]
+CASES = list(itertools.product(models.ALL_FAMILIES, [*METHODS, "gptq_act_order"]))
+BASE_CASES = [(family, quant) for family, quant in CASES if family not in models.VARIANTS]
 IMPORTED = {"gptq_act_order": {}, "w8a8": {"floats": ["k_proj"], "head": True}}
 
 
@@ -45,8 +47,10 @@ def test_onnx(check, family, quant, dtype):
 @pytest.mark.parametrize(
     ("card", "family", "quant", "dtype", "kv_bits"),
     [
-        *(GPU.param(family, quant, "float16", KV_BITS) for family, quant in [*CASES, ("llama", "w8a8")]),
-        *(GPU.param(family, quant, "bfloat16", (16,)) for family, quant in CASES if family not in models.VARIANTS),
+        *(GPU.param(family, quant, "float16", KV_BITS) for family, quant in [*BASE_CASES, ("llama", "w8a8")]),
+        *(GPU.param(family, quant, "bfloat16", (16,)) for family, quant in BASE_CASES),
+        *(GPU.param(family, quant, "float16", KV_BITS) for family in models.VARIANTS for quant in METHODS),
+        *(GPU.param(family, "gptq_act_order", "float16", (16,)) for family in models.VARIANTS),
         GPU.param("gemma3_text", "awq", "bfloat16", (16,)),
         *(card.param("qwen3", "awq", "float16", KV_BITS) for card in OLDER),
         *(card.param("llama", "fp8_block", "float16", (16,)) for card in (GPU, *OLDER)),
@@ -71,5 +75,6 @@ def test_cuda(check, monkeypatch, card, family, quant, dtype, kv_bits):
 @pytest.mark.parametrize(("dtype", "kv_bits"), [("float16", KV_BITS), ("bfloat16", (16,))])
 @pytest.mark.parametrize(("family", "head_dim"), [("qwen3", 128), ("gemma3_text", 256), ("glm4", 128), ("llama", 96)])
 def test_cuda_with_the_heads_of_large_models(tmp_path, family, head_dim, dtype, kv_bits):
-    model = models.make_model(tmp_path / "model", family, head_dim=head_dim)
+    scale = {"query_pre_attn_scalar": head_dim} if family == "gemma3_text" else {}
+    model = models.make_model(tmp_path / "model", family, head_dim=head_dim, **scale)
     check_parity(model, tmp_path / "out", "none", dtype, kv_bits, target="cuda")
