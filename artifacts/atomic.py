@@ -48,7 +48,7 @@ def staged(destination: Path, on_success: Callable[[], None] = lambda: None) -> 
 
 
 def _require_replaceable(destination: Path) -> None:
-    """Only files that an earlier compile wrote are ever deleted."""
+    """Refuses a destination that holds any file that an earlier compile did not write."""
     if around := next(filter(_listed_files, destination.parents), None):
         raise UsageError(f"The output {destination} lies inside the artifact {around}. Name a folder beside it.")
     if not destination.exists():
@@ -68,7 +68,7 @@ def _require_replaceable(destination: Path) -> None:
 
 
 def _listed_files(folder: Path) -> set[Path]:
-    """Empty, unless it is an artifact, of any version."""
+    """The files that the folder's manifest lists, in any format version. Empty if it is no artifact."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
         if manifest["format"] == FORMAT:
@@ -78,7 +78,7 @@ def _listed_files(folder: Path) -> set[Path]:
 
 @contextlib.contextmanager
 def _locked(staging: Path, destination: Path) -> Iterator[None]:
-    """The lock dies with its process, so what a killed compile left is the next one's to clear."""
+    """Locks the staging folder. The lock dies with its process, so the next compile clears what a killed one left."""
     staging.mkdir(parents=True, exist_ok=True)
     lock_path = staging / "lock"
     with lock_path.open("w") as lock:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 KV_BITS = (16, 8, 4)
-SMALLEST_STEP = 2.0**-24  # of a quantised head's grid; float16's smallest
+SMALLEST_STEP = 2.0**-24  # between a quantised head's levels; float16's smallest
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ def cache_root() -> Path:
 
 
 def read_cached(name: str) -> bytes:
-    """Empty if there is none."""
+    """A cached file's content, or no bytes if it is absent."""
     with contextlib.suppress(OSError):
         return (cache_root() / name).read_bytes()
     return b""
 
 
 def write_cached(name: str, content: bytes) -> None:
-    """A read-only home costs only time, so it is no error."""
+    """Caches a file if it can. A read-only home costs only time, so it is no error."""
     path = cache_root() / name
     partial = path.with_name(f"{path.name}.{os.getpid()}")
     with contextlib.suppress(OSError):

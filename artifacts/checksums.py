@@ -34,7 +34,7 @@ def chunk_digests(tensor: Tensor) -> Tensor:
 
 
 def chunks_match(tensor: Tensor, expected: Tensor, cut: Slice | None) -> bool:
-    """Reads only the chunks that hold a part of the cut."""
+    """Whether a slice of a tensor matches its checksums. It reads only the chunks that the slice touches."""
     matrix, grid = _as_bytes(tensor), expected.shape[:2]
     wanted = [set(range(count)) for count in grid]
     if cut is not None:

@@ -29,7 +29,10 @@ def locate_artifact(given: str) -> Path:
 
 
 def find_artifact(given: str, revision: str | None = None) -> Path | None:
-    """None for anything else. A repository with a config.json is a model, so naming a model runs none of its code."""
+    """The folder of an artifact, local or on the hub, or None for anything else.
+
+    A repository with a config.json counts as a model, so naming a model never runs code from it.
+    """
     if (repository := _repository(given)) is None:
         folder = Path(given).expanduser()
         if revision is not None and folder.is_dir():
@@ -47,7 +50,7 @@ def find_artifact(given: str, revision: str | None = None) -> Path | None:
 
 
 def download_small(name: str, patterns: list[str], revision: str | None) -> Path:
-    """The snapshot's folder, which is named for its commit."""
+    """Downloads the small files, and returns the snapshot's folder, which is named for its commit."""
     with _no_progress_bars():
         return _download(name, patterns, revision)
 
@@ -86,7 +89,7 @@ def hub_failures(name: str, revision: str | None) -> Iterator[None]:
 
 
 def _repository(given: str) -> re.Match[str] | None:
-    """A mistyped path is not sent to the hub: `owner` must be no folder here."""
+    """Parses a name on the hub. So that a mistyped path is not sent there, `owner` must be no local folder."""
     match = _REPOSITORY.fullmatch(given)
     return match if match and not Path(match["owner"]).exists() else None
 

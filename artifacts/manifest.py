@@ -67,6 +67,8 @@ class FileEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """The artifact's index: its source, settings, measured quality, plans and files."""
+
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     source: Source

@@ -32,7 +32,7 @@ class _TowerProgram:
 
 
 def decoder_with_signature(plan: Plan, artifact: Artifact, path: str, dtype: str) -> Plan:
-    """Version 1 listed no inputs or outputs, since they were always the same."""
+    """Adds a decoder's inputs and outputs, which version 1 left implicit."""
     shapes: dict[str, tuple[str, ...]] = {
         plans.TOKEN_IDS: ("tokens",),
         plans.POSITIONS: ("tokens",),
@@ -56,7 +56,7 @@ def tower_with_signature(plan: Plan, artifact: Artifact, dtype: str) -> Plan:
 
 
 def tower_program(artifact: Artifact, path: str) -> Program:
-    """A `cuda` tower had a kind of program of its own, of torch ops alone."""
+    """Converts version 1's `cuda` tower, a list of torch ops, to an ordinary program."""
     calls = []
     for call in artifact.record(_TowerProgram, path).calls:
         name = CUBLAS_LINEAR if call.function == "Linear" else call.function

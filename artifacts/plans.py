@@ -47,6 +47,8 @@ PROGRAM_FILE = "program.json"
 
 @dataclass(frozen=True)
 class PlanKey:
+    """What tells an artifact's plans apart. As a string, it names the plan's folder."""
+
     target: str
     arch: str | None
     tp: int
@@ -68,11 +70,11 @@ class PlanKey:
         return f"plans/{self}/rank{rank}/{file}" if rank else f"plans/{self}/{file}"
 
     def tower_path(self, file: str) -> str:
-        """The same for its vision tower, which plans share if they differ only in their ranks or their cache."""
+        """Where a file of its vision tower lies. Plans that differ only in tp or KV precision share one tower."""
         return f"vision/{'-'.join(filter(None, [self.kind, self.arch, self.dtype]))}/{file}"
 
     def find(self, file: str, rank: int, stored: Container[str]) -> str:
-        """The path of a rank's file. One that is the same as the rank before has is not stored again."""
+        """The path of a rank's file. A file that equals the previous rank's is stored once."""
         paths = (self.path(file, earlier) for earlier in range(rank, 0, -1))
         return next((path for path in paths if path in stored), self.path(file))
 
@@ -107,6 +109,8 @@ class TensorSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """`plan.json`: what a runtime must give a lowered graph, and the limits of one step."""
+
     inputs: dict[str, TensorSpec] = field(default_factory=dict)  # what each run is given
     outputs: dict[str, TensorSpec] = field(default_factory=dict)
     weights: dict[str, Binding]
@@ -133,7 +137,7 @@ class Plan:
         return (pages, 2, cache.kv_heads, self.page_size, cache.head_dim)
 
     def page_bytes(self, key: PlanKey) -> int:
-        """Of one page in every pool."""
+        """The size of one page, summed over the layers' pools."""
         return sum(math.prod(self.pool_shape(cache, 1)) * cache.element(key).itemsize for cache in self.caches.values())
 
 

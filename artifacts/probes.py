@@ -1,4 +1,4 @@
-"""Token sequences with the logits that they must give."""
+"""Probes: token sequences with the logits that they must give, which every load replays on the real device."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -51,7 +51,7 @@ def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def encode_probes(by_kv_bits: dict[int, list[Probe]]) -> bytes:
-    """Every precision of the cache has the same sequences."""
+    """The probes of each KV precision as a safetensors file. All precisions have the same sequences."""
     tensors = {}
     for kv_bits, probes in by_kv_bits.items():
         for index, probe in enumerate(probes):

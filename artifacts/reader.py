@@ -23,23 +23,25 @@ _LONGEST_HEADER = 100_000_000  # bytes; the safetensors format allows no more
 
 
 class Artifact:
+    """An artifact on disk, read through its manifest."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = _read_manifest(folder)
 
     @property
     def digest(self) -> str:
-        """The same for every copy of an artifact."""
+        """Identifies the contents, so it is the same for every copy."""
         return hashlib.sha256(repr(sorted(self.manifest.files.items())).encode()).hexdigest()
 
     def check_sizes(self) -> None:
-        """Finds a missing or cut file without reading any."""
+        """Finds a missing or truncated file without reading any."""
         for name in self.manifest.files:
             with self._present(name):
                 pass
 
     def check_files(self) -> None:
-        """Reads everything, those plans and weights too that a load here would not."""
+        """Checks every file's checksum, including plans and weights that a load here would not read."""
         with ThreadPoolExecutor() as pool:
             list(pool.map(self._check_whole, self.manifest.files))
 
@@ -53,7 +55,7 @@ class Artifact:
         return serde.decode(kind, self.read(name), str(self.folder / name))
 
     def tensor(self, name: str, cut: Slice | None = None) -> Tensor:
-        """A stored tensor, memory-mapped, or a cut of it. Only the chunks that hold what is asked for are read."""
+        """A stored tensor, memory-mapped, or a slice of it. Only the chunks that hold what is asked for are read."""
         file, whole = self._mapped(name)
         if self._checksums:
             self._require(file, chunks_match(whole, self._checksums[name], cut), f" in {name}")
@@ -80,7 +82,7 @@ class Artifact:
 
     @functools.cached_property
     def _checksums(self) -> dict[str, Tensor]:
-        """The first release wrote none, so its files are checked whole."""
+        """The per-chunk checksums. Early artifacts have none, so their files are checked whole."""
         return safetensors.torch.load(self.read(CHECKSUMS_FILE)) if CHECKSUMS_FILE in self.manifest.files else {}
 
     @functools.cached_property

@@ -29,7 +29,7 @@ class Slice:
         return (*whole[: self.axis], length_of(self.spans), *whole[self.axis + 1 :])
 
     def apply(self, whole: Tensor) -> Tensor:
-        """Touches only `stored_spans`."""
+        """Takes the slice. It reads only `stored_spans`, so the rest of a mapped tensor stays on the disk."""
         pieces = []
         for (start, end), (first, last) in zip(self.spans, self.stored_spans, strict=True):
             piece = whole.narrow(self.axis, first, last - first)
@@ -48,7 +48,7 @@ class RankShard:
     offsets: dict[str, int] = field(default_factory=dict)  # int32 [1] weights: where its rows of a table begin
 
     def tensor(self, name: str, read: Callable[[str, Slice | None], Tensor]) -> Tensor:
-        """`read` gives a stored tensor, or a cut of one."""
+        """This rank's part of a weight. `read` gives a stored tensor, or a slice of one."""
         if name in self.offsets:
             return torch.tensor([self.offsets[name]], dtype=torch.int32)
         part = read(name, self.cuts.get(name))
@@ -57,7 +57,7 @@ class RankShard:
 
 @dataclass(frozen=True)
 class ShardPlan:
-    """Every plan of one degree shares it."""
+    """Every rank's shard, for one tensor-parallel degree. All plans of that degree share it."""
 
     ranks: tuple[RankShard, ...]
 

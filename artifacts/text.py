@@ -1,4 +1,4 @@
-"""What travels with the weights so that text goes in and comes out as the model's makers meant."""
+"""The chat template, special tokens and sampling defaults that an artifact carries."""
 
 from dataclasses import dataclass, field
 

@@ -55,6 +55,8 @@ class Location:
 
 
 class ArtifactWriter:
+    """Fills a staging folder with an artifact's files. `finish` writes the manifest."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.files: dict[str, FileEntry] = {}
@@ -105,7 +107,10 @@ class ArtifactWriter:
         return tensor.flatten().view(torch.uint8).numpy().data
 
     def _cleared(self, name: str) -> Path:
-        """A file is never written in place, since it may be a link into the artifact that is being replaced."""
+        """The path, with no file there.
+
+        Writing in place could change the artifact that is being replaced, through a link.
+        """
         path = self._folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)

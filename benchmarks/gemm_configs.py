@@ -1,4 +1,4 @@
-"""Checks and times many tilings of each linear, the first being the one that lmkiln chooses. Prints JSON Lines."""
+"""Checks and times many GEMM configs of each linear, the first being the one that lmkiln chooses. Prints JSON Lines."""
 
 import argparse
 import dataclasses

@@ -1,4 +1,4 @@
-"""The Python API's two verbs."""
+"""The two entry points of the Python API, `compile` and `load`."""
 
 import os
 from collections.abc import Sequence

@@ -14,7 +14,7 @@ class UsageError(Error):
 
 
 class CheckError(Error):
-    """Something that should have been right is not: a checksum, a probe, a kernel or a build."""
+    """A check failed: a checksum, a probe, a kernel launch or a build."""
 
 
 class MissingExtraError(UsageError):

@@ -75,7 +75,10 @@ class CompileOptions:
 
     @classmethod
     def of(cls, w_bits: int | None = None, **given: Any) -> "CompileOptions":
-        """None is the default. A flag that repeats takes one value too. `w_bits` is another way to say `quant`."""
+        """Builds options from keywords, where None is the default.
+
+        A flag that repeats takes one value too, and `w_bits` is another way to say `quant`.
+        """
         given = {name: value for name, value in given.items() if value is not None}
         if w_bits is not None:
             if w_bits not in _QUANT_OF_BITS:

@@ -1,4 +1,4 @@
-"""A compile's settings from a TOML file, under its flags. This module stays light, for the CLI's sake."""
+"""Compile settings from a TOML file, which flags override. This module stays light, for the CLI's sake."""
 
 import difflib
 import json
@@ -18,6 +18,8 @@ _KINDS = {"model": Path, "output": Path, **typing.get_type_hints(CompileOptions)
 
 @dataclass(frozen=True)
 class CompileRequest:
+    """A model, an output folder and options, from flags and a settings file together."""
+
     model: str
     output: Path
     options: CompileOptions
@@ -34,12 +36,14 @@ class CompileRequest:
             raise UsageError(f"{model} is no model. For a file of settings, write --config {model}.")
         options = CompileOptions.of(**settings)
         if output is None and not Path(model, "manifest.json").expanduser().is_file():
-            raise UsageError("Name an output folder with -o. Only an artifact on disk, to gain plans, needs none.")
+            raise UsageError(
+                "Name an output folder with -o. It is optional only when adding plans to a local artifact."
+            )
         return cls(model, Path(model if output is None else output).expanduser(), options)
 
 
 def read_settings(file: Path) -> dict[str, Any]:
-    """Keys are `compile`'s flags, with hyphens or underscores. Paths start from the file's own folder."""
+    """Reads and validates the file. Its keys are `compile`'s flags, and its paths are relative to its own folder."""
     try:
         content = file.read_bytes()
         table = tomllib.loads(content.decode(json.detect_encoding(content)))

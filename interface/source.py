@@ -1,4 +1,4 @@
-"""A model to compile, read as far as can be done without its weights."""
+"""The model to compile: its config and tokenizer, and lazy access to its weights."""
 
 import logging
 from dataclasses import dataclass
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SourceModel:
+    """A checkpoint whose config and tokenizer have been read, and that can build its graphs."""
+
     folder: ModelFolder
     config: ModelConfig
     text: TextConfig

@@ -1,1 +1,1 @@
-"""CUDA kernels, their launches and weight layouts, and the TensorRT plugins over them."""
+"""CUDA kernels and their launches, the TensorRT plugins over them, collectives, and CANN's tools."""

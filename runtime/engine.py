@@ -55,7 +55,7 @@ def request_maker(model: LoadedModel, prefix_caching: bool) -> RequestMaker:
 
 
 class Engine:
-    """Made by `lmkiln.load`. Threads may share it, and their requests are batched together."""
+    """A loaded model, made by `lmkiln.load`. Threads may share it, and their requests are batched together."""
 
     def __init__(self, model: LoadedModel, prefix_caching: bool = True) -> None:
         self._open: _Parts | None = _Parts(model, model.new_loop(), request_maker(model, prefix_caching))

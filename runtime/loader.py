@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A plan that has passed its probes, with the tokenizer and vision parts that requests need."""
+
     executor: Executor
     text: TextConfig
     tokenizer: Tokenizer | None
@@ -61,7 +63,10 @@ def load_model(
     image_hosts: Sequence[str] = (),
     max_tiles: int | None = None,
 ) -> LoadedModel:
-    """Where torchrun's ranks share the plan, it returns on rank 0 alone. The others follow, and exit when that does."""
+    """Loads the best plan and replays its probes.
+
+    Under torchrun it returns on rank 0 alone; the others become workers.
+    """
     env = torchrun_env(tp)
     if env and tp is None and all(plan.key.tp != env.size for plan in Artifact(folder).manifest.plans):
         log.warning("%s has no plan for %d ranks, so each of torchrun's runs it alone.", folder, env.size)
@@ -104,7 +109,7 @@ def read_text_parts(artifact: Artifact) -> tuple[TextConfig, Tokenizer | None]:
 
 
 def _require_host_memory(artifact: Artifact, key: PlanKey) -> None:
-    """ONNX Runtime copies the weights, and a host that runs out of memory kills the process without a word."""
+    """Refuses a plan that would not fit. ONNX Runtime copies the weights, and the OOM killer gives no message."""
     least = artifact.weight_bytes // key.tp // (1 if key.dtype == "float32" else 2)
     if key.target == "onnx" and least > (free := free_memory()):
         raise UsageError(
@@ -153,7 +158,7 @@ def _choose_plan(artifact: Artifact, target: str, tp: int | None, kv_bits: int |
 
 
 def _explain(obstacles: dict[PlanKey, str]) -> str:
-    """Each reason once, since a fleet's artifact has dozens of plans."""
+    """Why no plan runs here. Each reason is given once, since an artifact may have dozens of plans."""
     clauses = []
     for reason in dict.fromkeys(obstacles.values()):
         first, *others = (key for key in obstacles if obstacles[key] == reason)

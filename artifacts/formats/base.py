@@ -69,7 +69,7 @@ class WeightFormat(ABC):
         """For a row-parallel linear: the format of those inputs alone, and each part's slice, or None for all of it."""
 
     def kernel(self, activations: str) -> KernelFormat | None:
-        """None if cuBLAS multiplies it."""
+        """How our GEMM kernels read it beside those activations, or None if cuBLAS multiplies it."""
         return None
 
     def label(self, activations: str) -> str:

@@ -46,7 +46,7 @@ class Fp8(WeightFormat):
     layouts = with_gated("fp8_widened_records", _widened_records)
 
     def kernel(self, activations: str) -> KernelFormat:
-        """The weight-only one."""
+        """The weight-only kernel, which serves every FP8 format."""
         operands = {"weights": ("fp8_widened_records", self.part_names)}
         return KernelFormat("gemm/fp8.cuh", "Fp8WidenedWeights", _RECORD_BYTES, operands)
 

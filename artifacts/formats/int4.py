@@ -34,7 +34,7 @@ class QuantParams(NamedTuple):
 
     @classmethod
     def spanning(cls, low: Tensor, high: Tensor) -> "QuantParams":
-        """The range is widened to hold zero, or the zero point would not fit four bits."""
+        """The parameters for that range. It is widened to hold zero, or the zero point would not fit four bits."""
         low, high = low.clamp(max=0), high.clamp(min=0)
         scale = ((high - low) / MAX_CODE).clamp(min=_SMALLEST_SCALE).half().float()  # as it will be stored
         return cls(scale, (-low / scale).round().clamp(0, MAX_CODE))
@@ -51,7 +51,7 @@ class QuantParams(NamedTuple):
         return self.steps(groups).mul_(self.scale).sub_(groups)
 
     def encode(self, steps: Tensor) -> tuple[Tensor, ...]:
-        """steps is [N, K / group_size, group_size]."""
+        """The format's parts, from steps [N, K / group_size, group_size]."""
         codes = (steps + self.zero).to(torch.uint8).flatten(1)
         return (pack_nibbles(codes), self.scale[..., 0].half(), self.zero[..., 0].to(torch.uint8))
 

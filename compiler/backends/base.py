@@ -1,4 +1,4 @@
-"""What every backend offers."""
+"""The backend interface, and helpers that backends share."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -23,7 +23,7 @@ class LoweringJob:
     context: int  # tokens in the longest sequence
     scratch: Path
     progress: Progress
-    tune: bool = False  # whether to time tilings on this machine's card
+    tune: bool = False  # whether to time GEMM configs on this machine's card
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Lowered:
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """It lowers any graph: one rank's share of a decoder, or a vision tower."""
+    """A target's compiler. It lowers any graph: one rank's share of a decoder, or a vision tower."""
 
     composites: frozenset[type[Composite]] = frozenset()  # the fused ops that it has kernels for
     check: Callable[[ir.Graph, PlanKey], None]  # refuses, before the long work, whatever `lower` could not do

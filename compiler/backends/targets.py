@@ -69,7 +69,7 @@ def plan_keys(
     checkpoint_dtype: str,
     no_plugins: bool,
 ) -> list[PlanKey]:
-    """Every combination asked for, with each `auto` settled."""
+    """The key of every plan that was asked for, with each `auto` resolved."""
     if local_gpu() and (reason := torch_unsupported_reason()):  # calibration and the probes would run on it
         raise UsageError(f"{reason}, or hide the card with CUDA_VISIBLE_DEVICES= to compile on the CPU.")
     for target in targets:

@@ -10,7 +10,10 @@ from lmkiln.errors import UsageError
 
 
 class Fields:
-    """A null counts as absent, as it does for transformers."""
+    """One JSON object, whose getters name the file and key when they fail.
+
+    A null counts as absent, as in transformers.
+    """
 
     def __init__(self, values: Mapping[str, Any], file: str = "config.json") -> None:
         self.file = file

@@ -78,7 +78,7 @@ def split_into_blocks(graph: ir.Graph) -> list[Block]:
 
 
 class Evaluator:
-    """Carries some batches through a graph, block by block."""
+    """Runs some batches through a graph, block by block."""
 
     def __init__(self, feeds: Sequence[Feed], device: torch.device, arithmetic: Arithmetic = EXACT) -> None:
         self._feeds = feeds

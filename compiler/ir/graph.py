@@ -22,7 +22,7 @@ Item = TypeVar("Item", bound=Op)
 
 
 def make_node(op: Op, inputs: Sequence[ir.Value], name: str) -> ir.Node:
-    """The node carries the op itself. Its attributes are written only when the graph is stored."""
+    """A node that carries the op in its metadata. ONNX attributes are written only when the graph is stored."""
     shapes = op.shapes(*map(shape_of, inputs))
     names = [name] if len(shapes) == 1 else [f"{name}.{index}" for index in range(len(shapes))]
     outputs = [ir.val(output, ir.DataType.FLOAT, shape) for output, shape in zip(names, shapes, strict=True)]
@@ -37,7 +37,7 @@ def op_of(node: ir.Node) -> Op:
 
 
 def set_op(node: ir.Node, op: Op) -> None:
-    """For an op that takes the node's inputs and gives its outputs."""
+    """Replaces a node's op by one with the same inputs and outputs."""
     node.op_type, node.meta["op"] = type(op).__name__, op
 
 
@@ -47,7 +47,7 @@ def nodes_of(graph: Iterable[ir.Node], kind: type[Item]) -> list[tuple[ir.Node, 
 
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
-    """Optional inputs come last and are left off, so none is ever a gap."""
+    """A node's inputs. Optional ones come last and are left off, so none is ever None."""
     return [value for value in node.inputs if value is not None]
 
 
@@ -136,13 +136,13 @@ class GraphBuilder:
         return node.outputs
 
     def apply(self, name: str, op: Op, *inputs: ir.Value) -> ir.Value:
-        """For an op with one output."""
+        """Appends a node whose op has one output, and returns that output."""
         [output] = self.node(name, op, *inputs)
         return output
 
 
 def check(graph: ir.Graph, stage: str) -> None:
-    """Every value is made before it is used, has the shape that its op gives it, and every weight is used."""
+    """Validates a graph: values are made before use and have their ops' shapes, and every weight is used."""
 
     def fail(problem: str) -> CheckError:
         return CheckError(f"The graph is invalid after {stage}: {problem}. This is a fault in lmkiln.")

@@ -11,10 +11,11 @@ from lmkiln.artifacts.attention import SMALLEST_STEP, mixing_run
 
 @functools.cache
 def mixing_matrix(head_dim: int) -> Tensor:
-    """An orthogonal, symmetric Hadamard mix, float32 [head_dim, head_dim].
+    """An orthogonal, symmetric block-Hadamard transform, float32 [head_dim, head_dim].
 
-    Turning queries and keys by it leaves their products as they were, and spreads a key's outlier channels over the
-    rest, so that they no longer set the grid's step. It mixes a head's two halves, and runs of up to 64 within each.
+    Applied to queries and keys it leaves their products as they were, and spreads a key's outlier channels over the
+    rest, so that they no longer set the quantisation step. It mixes a head's two halves, and runs of up to 64 within
+    each.
     """
     half, run = head_dim // 2, mixing_run(head_dim)
     pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
@@ -23,7 +24,7 @@ def mixing_matrix(head_dim: int) -> Tensor:
 
 
 def round_heads(x: Tensor, bits: int) -> Tensor:
-    """Each head of x [..., head_dim] on a grid of its own, `offset + step * code`, both of which are float16."""
+    """Quantises each head of x [..., head_dim] to `offset + step * code`, with a float16 offset and step of its own."""
     levels = 2**bits - 1
     low, high = x.aminmax(dim=-1, keepdim=True)
     offset, step = low.half().float(), ((high - low) / levels).clamp_min(SMALLEST_STEP).half().float()

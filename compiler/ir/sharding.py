@@ -47,7 +47,7 @@ def share_outputs(width: int, degree: int) -> list[Span]:
 
 
 def share_inputs(width: int, degree: int) -> list[Span]:
-    """For a linear that may be quantised: in the largest groups that leave the ranks about even."""
+    """Divides a row-parallel linear's inputs, in the largest quantisation groups that leave the ranks about even."""
     options = [_in_steps(width, degree, size) for size in GROUP_SIZES if width // size >= degree]
     for spans in options:
         if max(end - start for start, end in spans) <= _SLACK * width / degree:
@@ -56,7 +56,7 @@ def share_inputs(width: int, degree: int) -> list[Span]:
 
 
 def _in_steps(width: int, degree: int, step: int) -> list[Span]:
-    """The first ranks take the spare steps, and the last what is left of a step."""
+    """Divides a width in whole steps. The first ranks take the spare steps, and the last any remainder."""
     each, spare = divmod(width // step, degree)
     return list(itertools.pairwise([*(step * (each * rank + min(rank, spare)) for rank in range(degree)), width]))
 

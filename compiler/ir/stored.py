@@ -30,12 +30,12 @@ def pending_weights(graph: ir.Graph) -> list[PendingTensor]:
 
 
 def stored_graph(artifact: Artifact, file: str = GRAPH_FILE) -> ir.Graph:
-    """Quantised, but neither partitioned nor fused. Its weights stay in the artifact until they are needed."""
+    """An artifact's graph: quantised, but neither partitioned nor fused. Its weights are read only when needed."""
     return _parse(artifact.read(file), artifact.tensor)
 
 
 def as_stored(graph: ir.Graph, serialised: bytes) -> ir.Graph:
-    """What `stored_graph` will give. The file rounds attributes to float32, which must not set later plans apart."""
+    """The graph as `stored_graph` will read it back, with float32 attributes, so that later plans match the first."""
     return _parse(serialised, lambda name: weight_of(graph.initializers[name]).load())
 
 
@@ -87,7 +87,7 @@ def _flattened(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _load_finite(name: str, weight: Weight) -> Tensor:
-    """Running a model reads most of its weights, but not the embeddings of the tokens that it was not given."""
+    """Loads a weight, and refuses NaN. Evaluation would miss it in the embeddings of tokens that it was not given."""
     tensor = weight.load()
     if tensor.is_floating_point() and not all(end.isfinite() for end in tensor.aminmax()):
         raise damaged(name)

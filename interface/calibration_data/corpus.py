@@ -46,7 +46,7 @@ def calibration_samples(
 
     wanted, found = (count - len(with_images)) * length, len(ids) + sum(map(len, with_images))
     if found < min(_FEWEST_TOKENS, wanted):
-        raise UsageError(f"{origin} has {found} tokens, too few to go on. Thousands are best.")
+        raise UsageError(f"{origin} has {found} tokens, too few to calibrate or measure on. Thousands are best.")
     if len(ids) < wanted:
         log.warning("%s has %d tokens, short of %d samples of %d. Using them all.", origin, found, count, length)
 

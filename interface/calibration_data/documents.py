@@ -25,7 +25,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 
 
 def read_documents(source: Path, characters: int) -> Iterator[Document]:
-    """Reads only as far as it is asked to. Of plain text, which is one document, it reads `characters`."""
+    """Yields the documents of a file or data set, lazily. Plain text is one document, of at most `characters`."""
     if source.is_dir() or source.suffix == ".parquet" or _names_a_data_set(source):
         yield from _documents((f"{source}, row {row},", record) for row, record in enumerate(_data_set(source), 1))
         return
@@ -115,7 +115,10 @@ def _messages(turns: Any) -> Messages | None:
 
 
 def _names_a_data_set(source: Path) -> bool:
-    """A mistyped path is not sent to the hub: a name is `owner/name`, and `owner` is no folder here."""
+    """Whether it is a data set on the hub.
+
+    So that a mistyped path is not sent there, `owner` must be no local folder.
+    """
     if source.exists():
         return False
     return str(source) in _SHORT_NAMES or (bool(_DATA_SET_NAME.fullmatch(str(source))) and not source.parent.exists())

@@ -21,13 +21,13 @@ class MultimodalSampler:
     """Makes a calibration sample of a conversation with images."""
 
     def __init__(self, source: SourceModel, folder: Path, length: int, device: torch.device) -> None:
-        """Images that are files are sought from `folder`."""
+        """`folder` is where relative image paths start."""
         assert source.vision is not None
         self._source, self._config, self._tower = source, source.vision.config, source.tower(False, device)
         self._folder, self._length, self._device = folder, length, device
 
     def __call__(self, messages: Messages) -> MultimodalSample:
-        """Its images get as many tiles as fit in a sample's length, and at least one each."""
+        """The sample for one conversation. Its images get as many tiles as fit its length, and at least one each."""
         config, tokenizer, context = self._config, self._source.require_tokenizer(), self._source.decoder.context
         room = self._length // config.tokens_per_tile // sum(len(images_of(message)) for message in messages)
         cap = min(max(room - config.tiling.thumbnail, 1), config.tiling.max_tiles)
@@ -46,7 +46,10 @@ class MultimodalSampler:
         return MultimodalSample(ids, features, hashlib.sha256(b"".join(image.digest for image in images)).hexdigest())
 
     def _with_files(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Whoever compiles owns the files, so here, unlike in a request, text may name one."""
+        """Opens the images that a message names by path.
+
+        A request may not name local files, but calibration data may.
+        """
 
         def resolved(part: Any) -> Any:
             source, settings = source_of(part) if is_image(part) else (None, {})

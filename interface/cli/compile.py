@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def _allow_a_value(context: Context, given: bool) -> bool:
-    """LMDeploy 0.5 wanted True or False after the flag, and later releases want nothing."""
+    """Accepts True or False after the flag, as LMDeploy 0.5 required. Its later releases take no value."""
     context.allow_extra_args = given
     return given
 
@@ -87,7 +87,7 @@ def artifact_for(model: str, options: CompileOptions) -> Path:
 
 
 def _compile(model: str, output: Path, options: CompileOptions) -> str | None:
-    """The summary, in the process that wrote the artifact."""
+    """Compiles with a progress bar. Returns the summary, in the one process that wrote the artifact."""
     from lmkiln.artifacts.reader import Artifact
     from lmkiln.pipeline.stages import compile_model
     from lmkiln.reports import summary

@@ -8,7 +8,7 @@ from lmkiln.errors import UsageError
 
 
 def doctor(as_json: Json = False) -> None:
-    """Show what this machine can build and run, and how to mend gaps."""
+    """Show what this machine can build and run, and what to install."""
     try:
         from lmkiln.reports.doctor import as_text, diagnose
     except (ImportError, OSError) as error:

@@ -50,9 +50,7 @@ def _compile_flags(
     no_plugins: Annotated[
         bool | None, Option("--no-plugins/--plugins", help="For tensorrt: standard layers, weights inside.")
     ] = None,
-    tune: Annotated[
-        bool | None, Option(help="Time the linears' tilings on this machine's GPU, and keep the fastest.")
-    ] = None,
+    tune: Annotated[bool | None, Option(help="Time GEMM configs on this machine's GPU, and keep the fastest.")] = None,
     session_len: Annotated[
         int | None, Option(help="The most tokens in a prompt and its answer. [default: the model's]")
     ] = None,
@@ -89,5 +87,5 @@ class CompilingCommand(TyperCommand):
 
 
 def compile_flags(context: typer.Context) -> dict[str, Any]:
-    """As a `CompilingCommand` was given them: None for a flag that was not."""
+    """The compile flags that a `CompilingCommand` was given. One that was left out is None."""
     return {name: None if value == () else value for name, value in context.obj.items()}

@@ -1,4 +1,4 @@
-"""What it takes for a command line written for `lmdeploy serve api_server` to mean the same to `lmkiln serve`."""
+"""Compatibility with `lmdeploy serve api_server`: its command lines mean the same to `lmkiln serve`."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -123,7 +123,10 @@ def target_for(device: str | None, target: str) -> str:
 
 
 def check_model_format(model_format: str | None, settings: Mapping[str, Any] | None = None) -> None:
-    """Against an artifact's settings, once there is one. `hf` is any checkpoint in none of the other formats."""
+    """Checks `--model-format`, and compares it with an artifact's settings if given.
+
+    `hf` stands for any other format.
+    """
     choice("--model-format", model_format, dict.fromkeys(_MODEL_FORMATS))
     if model_format is not None and settings is not None:
         imported = settings.get("imported_method")

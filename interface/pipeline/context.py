@@ -1,4 +1,4 @@
-"""An artifact in the making: what the stages of a compile share."""
+"""The state that the stages of a compile share."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -33,6 +33,8 @@ class BuildContext(NamedTuple):
 
 @dataclass
 class BuildState:
+    """The artifact so far: its graphs, tokenizer, manifest and probes."""
+
     graph: ir.Graph
     tower: ir.Graph | None
     tokenizer: Tokenizer | None

@@ -27,20 +27,23 @@ def versions() -> dict[str, str]:
 
 
 def weights_digest(source: ModelFolder, options: CompileOptions, samples: Sequence[Sequence[int]]) -> str:
-    """Of everything in an artifact but its plans. It holds no time or path, so it is the same in every checkout."""
+    """A digest of all that decides the weights. It holds no time or path, so it is the same in every checkout."""
     settings = {name: getattr(options, name) for name in WEIGHT_SETTINGS}
     settings["calib"] = options.calib and options.calib.name
     return _digest(_code(_WEIGHT_CODE), versions(), _model(source, options, _content), settings, samples)
 
 
 def plan_digest(key: PlanKey, options: CompileOptions) -> str:
-    """Of all that a plan depends on, but for the weights and its key."""
+    """A digest of the code, tools and settings that decide a plan."""
     tuned_on = local_gpu() if options.tune and key.plugins and is_local(key.arch) else None
     return _digest(_code(_PLAN_CODE), versions(), options.dtype, tuned_on, backend_for(key).tools(key))
 
 
 def cache_folder(model: str, options: CompileOptions) -> Path:
-    """Where `lmkiln run MODEL` keeps its artifact. Every run asks, so files go by their times, not their contents."""
+    """Where `lmkiln run MODEL` caches its artifact.
+
+    Every run looks it up, so files count by their times, not contents.
+    """
     source = find_model(model, options.revision)
     calibration = options.calib and _stamp(options.calib)
     digest = _digest(versions(), _model(source, options, _stamp), calibration, options, local_gpu())
@@ -48,7 +51,7 @@ def cache_folder(model: str, options: CompileOptions) -> Path:
 
 
 def _model(source: ModelFolder, options: CompileOptions, identify: Callable[[Path], object]) -> object:
-    """On the hub, the commit will do. In a folder, it takes every file that a compile reads."""
+    """What identifies a checkpoint: its commit on the hub, or else every file that a compile reads."""
     if source.revision:
         return source.name, source.revision
     files = source.settings_files() + ([] if options.random_weights else weight_files(source.path))

@@ -1,4 +1,4 @@
-"""What a compile takes over from an artifact: its weights, and those of its plans that are to stay."""
+"""Incremental compiles, which reuse an artifact's weights and its up-to-date plans."""
 
 import dataclasses
 import logging
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def with_the_same_weights(output: Path, spec: WeightSpec) -> Artifact | None:
-    """The artifact in `output`, if it is whole and holds what the recipe would make."""
+    """The artifact in `output`, if it is intact and has the weights that this compile would make."""
     try:
         artifact = Artifact(output)
     except Error:
@@ -41,25 +41,25 @@ def with_the_same_weights(output: Path, spec: WeightSpec) -> Artifact | None:
 
 
 def checkpoint_dtype(artifact: Artifact) -> str:
-    """The first release did not record it, but stored the embeddings in it."""
+    """The checkpoint's float type. Early artifacts do not record it, but store their embeddings in it."""
     if recorded := artifact.manifest.source.dtype:
         return recorded
     return str(artifact.outline(str(inputs_of(stored_graph(artifact)[0])[0].name)).dtype).removeprefix("torch.")
 
 
 def stale_keys(artifact: Artifact, keys: Sequence[PlanKey], options: CompileOptions) -> list[PlanKey]:
-    """Those that the artifact lacks, or that other tools or settings built."""
+    """The wanted plans that the artifact lacks, or that other tools or settings built."""
     built = {_place(plan.key): plan.inputs for plan in artifact.manifest.plans}
     return [key for key in keys if built.get(_place(key)) != plan_digest(key, options)]
 
 
 def kept_plans(artifact: Artifact, keys: Sequence[PlanKey]) -> list[PlanEntry]:
-    """The plans that none of `keys` takes the place of."""
+    """The artifact's plans that none of `keys` replaces."""
     return [plan for plan in artifact.manifest.plans if _place(plan.key) not in map(_place, keys)]
 
 
 def with_tower_sharers(artifact: Artifact, keys: Sequence[PlanKey]) -> list[PlanKey]:
-    """Plans that share a tower are built together, so that it comes from the same tools as each of them."""
+    """Adds the plans that share a vision tower with those, so that a tower and its plans come from the same tools."""
     if TOWER_GRAPH_FILE not in artifact.manifest.files:
         return list(keys)
     towers = {key.tower_path("") for key in keys}
@@ -67,6 +67,8 @@ def with_tower_sharers(artifact: Artifact, keys: Sequence[PlanKey]) -> list[Plan
 
 
 class ReusedWeights:
+    """An earlier artifact's weights and kept plans, in place of a checkpoint's."""
+
     def __init__(self, artifact: Artifact, kept: Sequence[PlanEntry], build: BuildContext) -> None:
         self._artifact, self._build = artifact, build
         self._in_place = artifact.folder.resolve() == build.output.resolve()
@@ -87,7 +89,10 @@ class ReusedWeights:
         return 0 if self._in_place else sum(self._artifact.manifest.files[name].size for name in self._files)
 
     def carry_over(self, progress: Progress) -> None:
-        """Two artifacts never share a file, or damage to one would reach the other."""
+        """Brings the kept files into the new artifact.
+
+        Two artifacts never share a file, or damage to one would reach both.
+        """
         for done, name in enumerate(self._files, start=1):
             entry = self._artifact.manifest.files[name]
             self._build.writer.adopt(name, self._artifact.folder / name, entry, may_link=self._in_place)
@@ -95,7 +100,7 @@ class ReusedWeights:
 
 
 def _place(key: PlanKey) -> object:
-    """A load cannot choose between plans that differ only in their type."""
+    """The key less its dtype. An artifact has one plan for each, since a load cannot choose between dtypes."""
     return key.kind, key.arch, key.tp, key.kv_bits
 
 

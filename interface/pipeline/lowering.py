@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def specialise(graph: ir.Graph, key: PlanKey) -> ir.Graph:
-    """The decoder with the plan's own rounding, still whole. The probes' tolerances are measured on this."""
+    """The unpartitioned decoder with the plan's KV and activation precision. Probe tolerances are measured on it."""
     return quantise_cache(graph if backend_for(key).has_fp8(key) else weight_only(graph), key.kv_bits)
 
 
@@ -41,7 +41,7 @@ def split(graph: ir.Graph, degree: int) -> list[RankGraph]:
 
 
 def lower(graph: ir.Graph, job: LoweringJob) -> Lowered:
-    """For one rank's share of a decoder, or for a vision tower."""
+    """Fuses and lowers one rank's share of a decoder, or a vision tower."""
     backend = backend_for(job.key)
     fused = fuse(graph, backend.composites)
     graphs.check(fused, "fusion")
@@ -85,7 +85,7 @@ def build_plan(graph: ir.Graph, job: LoweringJob, tolerance: Deviation, writer: 
 
 
 def build_tower(tower: ir.Graph, job: LoweringJob, tolerance: Deviation, writer: ArtifactWriter) -> set[str]:
-    """A tower stays in float and is never split. Returns the features that it requires."""
+    """Lowers a vision tower, which stays in float and is never split. Returns the features that it requires."""
     lowered = lower(tower, job)
     plan = replace(lowered.plan, probe_tolerance=tolerance)
     for name, content in {PLAN_FILE: serde.encode(plan), **lowered.files}.items():

@@ -1,4 +1,4 @@
-"""What a compile does about a model whose values do not fit float16."""
+"""Handles models whose activations overflow float16."""
 
 import logging
 from collections.abc import Sequence
@@ -18,21 +18,21 @@ _LARGEST = torch.finfo(torch.float16).max
 
 
 def check_peaks(reports: Sequence[LinearReport], keys: Sequence[PlanKey]) -> None:
-    """Calibration sees far more text than the probes do, and so finds overflows that they miss."""
+    """Raises if calibration saw values too large for a float16 plan. It reads far more text than the probes do."""
     if not reports or not any(key.dtype == "float16" for key in keys):
         return
     if first := next((report for report in reports if report.peak > _LARGEST), None):
         raise Float16Overflow(first.name)
-    loudest = max(reports, key=lambda report: report.peak)
-    if loudest.peak > _LARGEST / 2:
+    largest = max(reports, key=lambda report: report.peak)
+    if largest.peak > _LARGEST / 2:
         log.warning(
             "%s reaches %.0f on the calibration text, and float16 ends at %.0f. Other text may overflow it.",
-            *(loudest.name, loudest.peak, _LARGEST),
+            *(largest.name, largest.peak, _LARGEST),
         )
 
 
 def widened(keys: Sequence[PlanKey], overflow: Float16Overflow, requested_dtype: str) -> list[PlanKey]:
-    """The same plans with none in float16. That is for `--dtype auto` to choose; a dtype that was named is refused."""
+    """The same plans in a wider type than float16, under `--dtype auto`. An explicit `--dtype float16` is refused."""
     narrow = [key for key in keys if key.dtype == "float16"]
     wider = {key: dtype for key in narrow if (dtype := _wider_dtype(key))}
     if stuck := sorted({key.arch or key.target for key in narrow if key not in wider}):

@@ -1,4 +1,4 @@
-"""The stages that give an artifact's weights their plans. They need no checkpoint."""
+"""The stages that build plans for an artifact's weights. They need no checkpoint."""
 
 import dataclasses
 import logging
@@ -41,7 +41,10 @@ def keys_for(options: CompileOptions, checkpoint_dtype: str) -> list[PlanKey]:
 
 
 class PlanBuilder:
-    """Whatever can be refused is refused on construction. `outline` has the shapes that the draft's graph will."""
+    """Records probes and builds the plans. Construction refuses what cannot be built, before the long work.
+
+    `outline` has the shapes that the graph will have once it is quantised.
+    """
 
     def __init__(
         self,
@@ -72,7 +75,7 @@ class PlanBuilder:
             resources.require_memory(self._weight_bytes // 2, torch.device("cpu"), "An engine with the weights inside")
 
     def disk_bytes(self) -> int:
-        """An engine without plugins holds the weights, at half their size if they were float32. Others are small."""
+        """The plans' size. Only an engine without plugins counts: it holds the weights, at half their float32 size."""
         return self._embedding * self._weight_bytes // 2
 
     def measure_caches(self, progress: Progress) -> None:
@@ -114,7 +117,7 @@ class PlanBuilder:
         return LoweringJob(key, context, self._build.scratch, progress, self._options.tune)
 
     def _record_probes(self, progress: Progress) -> None:
-        """Probes that are already there stay, since the plans that stay have been checked against them."""
+        """Records the probes that are missing. Existing ones stay, since the kept plans were checked against them."""
         graph, earlier = self.state.graph, self.state.probes
         recorded = [probe.token_ids for probe in next(iter(earlier.values()), [])]
         sequences = recorded or self.state.sequences(PROBE_LENGTHS)

@@ -1,4 +1,4 @@
-"""The quantising stage of a compile: what the options and the checkpoint call for, and carrying it out."""
+"""The quantisation stage of a compile: chooses a quantiser from the options and the checkpoint, and runs it."""
 
 import logging
 import math
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Quantisation:
+    """One compile's quantisation. `quantiser` is None if there is nothing to quantise."""
+
     def __init__(
         self,
         source: SourceModel,
@@ -84,7 +86,7 @@ class Quantisation:
 
 
 def count_parameters(graph: ir.Graph) -> int:
-    """As the float model has them, so a quantised weight's scales and zero points do not count."""
+    """The float model's parameter count, so a quantised weight's scales and zero points are left out."""
     sizes = {value: math.prod(shape_of(value)) for value in graph.initializers.values()}
     for node, op in nodes_of(graph, Linear):
         x, *operands = inputs_of(node)
@@ -108,7 +110,7 @@ def _choose_quantiser(graph: ir.Graph, options: CompileOptions, float_layers: bo
 
 
 def journal_for(output: Path, identity: str = "") -> Journal:
-    """With no identity it holds no blocks, and can only be removed."""
+    """The calibration journal beside `output`. With no identity it holds no blocks, and can only be removed."""
     return Journal(_journal_folder(output), identity)
 
 

@@ -1,4 +1,4 @@
-"""The least memory and disk that a compile can do with, from shapes alone, so that it is refused before it starts."""
+"""Lower bounds on a compile's memory and disk, from shapes alone, so that one that cannot fit is refused at once."""
 
 import math
 import shutil
@@ -25,7 +25,7 @@ def stored_bytes(weights: Iterable[ir.Value]) -> int:
 
 
 def evaluation_bytes(graph: ir.Graph, side_by_side: int, tokens: int) -> int:
-    """The evaluator widens one block's weights at a time. Compared graphs hold their heads and logits at once."""
+    """Peak memory of evaluating some graphs: one block's weights in float32, and each graph's head and logits."""
 
     def widened(block: list[ir.Node]) -> int:
         weights = {value for node in block for value in inputs_of(node) if value.is_initializer()}
@@ -37,7 +37,7 @@ def evaluation_bytes(graph: ir.Graph, side_by_side: int, tokens: int) -> int:
 
 
 def calibration_bytes(graph: ir.Graph, quantiser: Quantiser, tokens: int) -> int:
-    """Every token's activations, and the work on the largest linear."""
+    """Peak memory of calibration: every token's activations, and the work on the largest linear."""
     shapes = [shape_of(inputs_of(node)[1]) for node in graph if quantiser.covers(node)]
     work = max(_HESSIAN_COPIES * math.prod(shape[1:]) ** 2 + _WEIGHT_COPIES * math.prod(shape) for shape in shapes)
     return _FLOAT * (tokens * math.prod(shape_of(graph[0].outputs[0])[1:]) + work)

@@ -35,7 +35,7 @@ _STORAGE_ERRORS = {
 
 
 class _Work(NamedTuple):
-    """What the output lacks."""
+    """The stages and plans that the output still needs."""
 
     weight_stages: list[Stage]
     plans: PlanBuilder
@@ -43,7 +43,10 @@ class _Work(NamedTuple):
 
 
 def compile_model(model: str, output: Path, options: CompileOptions, report: Report = lambda *_: None) -> bool:
-    """Returns whether this process is the one that writes. Under torchrun, all but rank 0 only help to calibrate."""
+    """Runs a compile, and returns whether this process wrote the artifact.
+
+    Under torchrun, the other ranks only calibrate.
+    """
     try:
         with init_distributed(f"{model} {output}") as ranks:
             journal = journal_for(output)
@@ -75,7 +78,7 @@ class _Planner:
         self.options, self.ranks, self.build = options, ranks, build
 
     def plan(self, model: str) -> _Work | None:
-        """None if the output is up to date."""
+        """The work to do, or None if the output is up to date."""
         options, output = self.options, self.build.output
         if folder := find_artifact(model, options.revision):
             options.refuse(WEIGHT_SETTINGS, f"{model} is already compiled, and can only be given more plans")

@@ -30,7 +30,7 @@ from lmkiln.verify import hf_reference
 
 
 class WeightSpec:
-    """All that the weights depend on. It fetches none of them."""
+    """The model, options and calibration samples that decide an artifact's weights. It downloads no weights."""
 
     def __init__(self, model: str, options: CompileOptions, ranks: CalibrationGroup) -> None:
         self.source, self.options, self.ranks = (
@@ -57,7 +57,10 @@ class WeightSpec:
 
 
 class WeightBuilder:
-    """Whatever can be refused is refused on construction, before the long work."""
+    """Reads, checks, quantises and writes the weights.
+
+    Construction refuses what cannot be built, before the long work.
+    """
 
     def __init__(self, spec: WeightSpec, build: BuildContext) -> None:
         self._spec, self._build = spec, build
@@ -83,7 +86,7 @@ class WeightBuilder:
             resources.require_memory(work, build.device, "Measuring quality")
 
     def disk_bytes(self) -> int:
-        """Quantised weights lie on the disk twice until the compile ends."""
+        """Peak disk use. Quantised weights are on the disk twice until the compile ends."""
         weights, tower = self.outline.initializers, self.state.tower
         made = resources.stored_bytes(
             v for name, v in weights.items() if name not in self.quantisation.graph.initializers

@@ -24,6 +24,8 @@ _BATCHES = (1, 16, 64, 256)
 
 @dataclass(frozen=True)
 class BenchReport:
+    """The timings of one artifact, and perhaps of a baseline beside it."""
+
     model: str
     random_weights: bool
     plan: str

@@ -106,7 +106,7 @@ def as_text(diagnosis: Diagnosis) -> str:
 
 
 def _listed_by_nvidia_smi() -> list[list[str]]:
-    """It sees the cards that a CPU build of torch does not."""
+    """The GPUs that nvidia-smi lists, which include those that a CPU build of torch cannot see."""
     command = ["nvidia-smi", "--query-gpu=name,compute_cap,memory.total,driver_version", "--format=csv,noheader"]
     try:
         output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
@@ -161,7 +161,7 @@ def _build_tensorrt() -> Verdict:
 
 
 def _run_tensorrt() -> Verdict:
-    """An engine runs under the library that builds it."""
+    """Whether TensorRT engines can run here. That takes the library that builds them."""
     gpu, build = architectures.local_gpu(), _build_tensorrt()
     if gpu is None or gpu.arch not in TARGETS["tensorrt"].architectures:
         return Verdict(False, f"there are no engines for {gpu}; use --target cuda")

@@ -20,7 +20,7 @@ class Footprint:
 
 
 def footprints(artifact: Artifact, entry: PlanEntry) -> list[Footprint]:
-    """For each rank. The first also holds the vision tower."""
+    """The memory of each rank. The first also holds the vision tower."""
     tower = _weight_bytes(PlanFiles(artifact, entry, tower=True)) if VISION_FILE in artifact.manifest.files else 0
     found = []
     for rank in range(entry.key.tp):

@@ -69,7 +69,7 @@ def _describe_images(config: VisionConfig) -> str:
 
 
 def alike_ranks(ranks: list[Footprint]) -> list[tuple[str, Footprint]]:
-    """Neighbours that need the same are taken together."""
+    """Groups neighbouring ranks that need the same memory."""
     runs = [(list(run), needs) for needs, run in itertools.groupby(range(len(ranks)), ranks.__getitem__)]
     return [(f"ranks {run[0]}-{run[-1]}, each" if run[1:] else f"rank {run[0]}", needs) for run, needs in runs]
 

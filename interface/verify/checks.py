@@ -39,7 +39,7 @@ class Check:
 def run_checks(
     folder: Path, choice: Mapping[str, Any], against: str | None, text: Path | None, limits: Mapping[str, float]
 ) -> Iterator[Check]:
-    """`choice` narrows the plans by their keys' fields, and `limits` replaces fields of the default `Bounds`."""
+    """Yields each check's result. `choice` filters plans by their keys' fields, and `limits` overrides `Bounds`."""
     artifact = Artifact(folder)
     try:
         artifact.check_files()
@@ -62,7 +62,10 @@ def run_checks(
 
 
 def _replay(artifact: Artifact, choice: Mapping[str, Any]) -> Iterator[Check]:
-    """Of plans that differ only in architecture, this machine runs the one that a load would pick."""
+    """Replays each plan's probes.
+
+    Of plans that differ only in architecture, it takes the one that a load would pick.
+    """
     keys = [plan.key for plan in artifact.manifest.plans]
     keys = [key for key in keys if all(getattr(key, name) == value for name, value in choice.items())]
     if not keys:
@@ -118,7 +121,10 @@ class _Against:
             yield Check("tokens", "skipped", str(reason))
 
     def predictions(self, choice: Mapping[str, Any] | None, limits: Mapping[str, float]) -> Iterator[Check]:
-        """With no `choice`, no plan runs here, and the reference evaluator runs the stored graph."""
+        """Compares logits with transformers'.
+
+        With no `choice` of plan, the reference evaluator runs the stored graph.
+        """
         bits = weight_bits = comparison.weight_bits(self.graph)
         if choice is None:
             runner, predict = "the stored graph", functools.partial(comparison.by_evaluator, self.graph)

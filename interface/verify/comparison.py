@@ -36,14 +36,14 @@ class Figures:
 
 @dataclass(frozen=True)
 class Bounds:
-    """Each field is a flag of `lmkiln verify`."""
+    """The limits on a comparison's figures. Each field is a flag of `lmkiln verify`."""
 
     max_kl: float
     min_top1: float
     max_perplexity_ratio: float
 
     def broken_by(self, figures: Figures) -> list[str]:
-        """NaN breaks a limit."""
+        """The flags whose limits the figures exceed. NaN exceeds every limit."""
         kept = {
             f"--max-kl {self.max_kl:g}": figures.kl <= self.max_kl,
             f"--min-top1 {self.min_top1:g}": figures.top1_agreement >= self.min_top1,
@@ -63,7 +63,7 @@ def weight_bits(graph: ir.Graph) -> int:
 
 
 def by_engine(engine: Engine, token_ids: Sequence[int]) -> Prediction:
-    """The last token predicts nothing, and is left out."""
+    """An engine's logits, from prefill and then decode. The last token predicts nothing, and is left out."""
     scored = len(token_ids) - 1
     prompt = scored - min(_DECODED, scored // 2)
     logits = torch.from_numpy(engine.logits(token_ids[:-1], prefill=prompt))
@@ -80,7 +80,7 @@ def compare(
     reference: Callable[[Sequence[int]], Tensor],
     sequences: Sequence[Sequence[int]],
 ) -> dict[str, Figures]:
-    """For each phase."""
+    """KL, top-1 agreement and perplexity against the reference, for each phase."""
     tallies: dict[str, QualityMeter] = {}
     losses: dict[str, Tensor] = {}
     for token_ids in sequences:

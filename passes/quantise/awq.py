@@ -1,4 +1,4 @@
-"""W4A16 by activation-aware weight quantisation (Lin et al., 2023): scales, then clipping, then compensation."""
+"""W4A16 by AWQ (Lin et al., 2023): a search for channel scales, then for clipping ranges, then GPTQ's rounding."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from lmkiln.passes.quantise.scale_folding import ScaleFold
 
 @dataclass(frozen=True)
 class Awq(CalibratedQuantiser):
+    """The quantiser of `--quant awq`."""
+
     @classmethod
     def in_groups(cls, group_size: int, **options: bool) -> "Awq":
         return cls(op=Linear(Int4(group_size)), **options)
@@ -25,7 +27,7 @@ class Awq(CalibratedQuantiser):
         return self.op.format.group_size
 
     def search_scales(self, problem: LinearProblem, fold: ScaleFold) -> Tensor:
-        """Enlarging a loud channel's weights makes their rounding matter less."""
+        """Searches AWQ's scales. Enlarging a salient channel's weights makes their rounding matter less."""
         act_scale = centred(fold.by_row(problem.inputs.magnitude).mean(1))
         by_channel = fold.by_channel(act_scale)
 

@@ -1,4 +1,4 @@
-"""What calibration needs of a way to quantise."""
+"""The quantiser interface, and the search that AWQ and SmoothQuant share."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ from lmkiln.passes.quantise.scale_folding import ScaleFold
 
 Parts = tuple[Tensor, ...]  # of a quantised weight, in its format's order
 
-_SMALLEST_RATIO = 1e-4  # of the loudest; bounds the scales of channels that calibration never woke
+_SMALLEST_RATIO = 1e-4  # of the largest; bounds the scales of channels that calibration never activated
 
 
 @dataclass(frozen=True)
@@ -63,17 +63,17 @@ class CalibratedQuantiser(Quantiser, ABC):
 
     @abstractmethod
     def round(self, problem: LinearProblem) -> Parts:
-        """This rank's rows."""
+        """Quantises this rank's rows."""
 
 
 def centred(sizes: Tensor) -> Tensor:
-    """The same ratios, within bounds, and lying evenly about one."""
+    """Rescales per-channel magnitudes so that their extremes' geometric mean is one, with the smallest clamped."""
     sizes = (sizes / sizes.max()).nan_to_num(1.0).clamp(min=_SMALLEST_RATIO)
     return sizes / (sizes.min() * sizes.max()).sqrt()
 
 
 def best_exponent(loss: Callable[[float], Tensor], ranks: CalibrationGroup) -> float:
-    """A multiple of 0.05 below one. `loss` gives this rank's part of a sum.
+    """The multiple of 0.05 below one with the least loss. `loss` gives this rank's part of a sum.
 
     The sum is close to unimodal in the exponent, so 9 of the 20 candidates find the best.
     """

@@ -1,4 +1,4 @@
-"""Quantises a graph one block at a time, on what the float model's linears see of some samples."""
+"""Quantises a graph one block at a time, from the inputs that the float model's linears get on some samples."""
 
 import functools
 import logging

@@ -1,4 +1,4 @@
-"""The processes that share a calibration. Alone, every collective here gives back what it was given."""
+"""Data-parallel calibration. In a single process, every collective here gives back what it was given."""
 
 import contextlib
 import hashlib
@@ -25,6 +25,8 @@ _meetings = Counter[str]()
 
 @dataclass(frozen=True)
 class CalibrationGroup:
+    """The ranks that calibrate together. Each takes a share of the samples, and of every weight's rows."""
+
     device: torch.device
     index: int = 0
     count: int = 1
@@ -39,7 +41,7 @@ class CalibrationGroup:
         return slice(total * self.index // self.count, total * (self.index + 1) // self.count)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """All-reduces by sum, in place."""
         return tensor if self.group is None else self._reduce(tensor, dist.ReduceOp.SUM)
 
     def all_reduce_int(self, number: int) -> int:
@@ -50,7 +52,7 @@ class CalibrationGroup:
         return bool(self.all_reduce_int(flag and self.writes))
 
     def max(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """All-reduces by maximum, in place."""
         return tensor if self.group is None else self._reduce(tensor, dist.ReduceOp.MAX)
 
     def join(self, rows: Tensor, total: int) -> Tensor:
@@ -63,13 +65,13 @@ class CalibrationGroup:
         try:
             dist.all_reduce(tensor, how, self.group)
         except RuntimeError as error:
-            raise Error(f"Rank {self.index} lost touch with another rank, whose own message says why.") from error
+            raise Error(f"Rank {self.index} lost contact with another rank, whose own message says why.") from error
         return tensor
 
 
 @contextlib.contextmanager
 def init_distributed(task: str) -> Iterator[CalibrationGroup]:
-    """The ranks that torchrun started, if all come for the same task. None leaves before rank 0 has finished."""
+    """Joins the ranks that torchrun started, if all come for the same task. None leaves before rank 0 has finished."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if (env := torchrun_env()) is None or (store := _rendezvous(env, task)) is None:
         yield CalibrationGroup(torch.device("cuda" if gpus else "cpu"))
@@ -93,7 +95,7 @@ def init_distributed(task: str) -> Iterator[CalibrationGroup]:
 
 
 def _rendezvous(env: TorchrunEnv, task: str) -> Any:
-    """A store of this meeting's own, or None if ranks are missing, as when a training job compiles on one of them."""
+    """A fresh store for this compile, or None if ranks are missing, as when a training job compiles on just one."""
     _meetings[task] += 1  # torchrun's store outlives a meeting, and the next one must not read this one's keys
     name = hashlib.sha256(f"{task} {_meetings[task]}".encode(errors="replace")).hexdigest()
     with contextlib.suppress(CheckError, RuntimeError):  # there may be no store to reach

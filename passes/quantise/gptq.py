@@ -1,8 +1,9 @@
-"""Error compensation (GPTQ; Frantar et al., 2022): columns not yet rounded make up for the errors of those that are.
+"""GPTQ (Frantar et al., 2022): columns that are not yet rounded compensate for the errors of those that are.
 
-With the channels sorted from quiet to loud, let G = L D L', L being unit lower triangular. A row of errors e then costs
-the sum over j of D[j] * (e[j] + sum of e[i] L[i, j] over i > j)^2. Going from the last column to the first, each is
-rounded so as to leave the least in its bracket. This form (Chee et al., 2023) needs one factorisation and no inverse.
+With the channels in act-order, smallest first, factor the Hessian as H = L D L', L being unit lower triangular. A row
+of errors e then costs the sum over j of D[j] * (e[j] + sum of e[i] L[i, j] over i > j)^2. Going from the last column to
+the first, each is rounded so as to leave the least in its bracket. This form, LDLQ (Chee et al., 2023), needs one
+factorisation and no inverse.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ _BLOCK = 128  # columns whose errors reach the rest in one product
 
 @dataclass(frozen=True)
 class GPTQ:
-    order: Tensor  # int64 [K], the channels from quiet to loud
+    """The factorised Hessian of one linear's inputs."""
+
+    order: Tensor  # int64 [K], the channels by rising Hessian diagonal
     lower: Tensor  # L, in that order
     cost: Tensor  # D, in the channels' own order: what a squared error costs once it has been made up for
 
@@ -26,7 +29,7 @@ class GPTQ:
         power, order = inputs.hessian.diagonal().sort(stable=True)
         hessian = inputs.hessian[order[:, None], order]
         # Few tokens show correlations that are not there, so they are trusted less. The median stands in for GPTQ's
-        # mean, which a single massive channel would set; it keeps errors out of channels that only other text wakes.
+        # mean, which a single massive channel would set; it keeps errors out of channels that only other text uses.
         damping = 0.03 + 0.25 * len(hessian) / inputs.tokens
         typical = power[len(power) // 2].clamp(min=1e-8 * power[-1]).clamp(min=1e-20)
         hessian.diagonal().add_(damping * (power + 4 * typical))
@@ -35,12 +38,12 @@ class GPTQ:
         return cls(order, lower.div_(root), root.square()[order.argsort()])
 
     def divided_by(self, scales: Tensor) -> "GPTQ":
-        """For the inputs divided by `scales`."""
+        """The factorisation for the same inputs divided by `scales`."""
         ordered = scales[self.order]
         return GPTQ(self.order, (self.lower * ordered).div_(ordered[:, None]), self.cost / scales.square())
 
     def round(self, weight: Tensor, step: Tensor, low: Tensor, high: Tensor) -> Tensor:
-        """Whole numbers [N, K] of steps, from `low` to `high`. These three are [N, groups]."""
+        """Rounds to whole numbers [N, K] of `step`, from `low` to `high`. Those three are [N, groups]."""
         width = weight.shape[1]
         group_of = (self.order // (width // step.shape[1])).tolist()
         # Transposed, a column is one run of memory. Views are made ahead, so that the loop only launches kernels.

@@ -1,7 +1,7 @@
-"""What calibration learns of a linear's input.
+"""Statistics of a linear's calibration inputs: the Hessian, and per-channel magnitudes.
 
-For a weight error E, the squared output error over all calibration tokens X is trace(E G E'), with the Gram matrix
-G = X'X. Scoring against G makes a search's cost independent of the number of tokens.
+For a weight error E, the squared output error over all calibration tokens X is trace(E H E'), with the Hessian H = X'X.
+Scoring against H makes a search's cost independent of the number of tokens.
 """
 
 import functools
@@ -12,12 +12,12 @@ from torch import Tensor
 
 from lmkiln.passes.quantise.distributed import CalibrationGroup
 
-_BANDS = 6  # G is symmetric, so products with it go band by band and skip what lies below the diagonal
+_BANDS = 6  # H is symmetric, so products with it go band by band and skip what lies below the diagonal
 
 
 @dataclass(frozen=True)
 class InputStats:
-    """Of all the ranks' tokens, but for `examples`."""
+    """A linear's input statistics, over the tokens of all ranks. Only `examples` are this rank's own."""
 
     tokens: int
     hessian: Tensor  # [K, K]
@@ -30,7 +30,7 @@ class InputStats:
         return InputStats(self.tokens, hessian, self.magnitude / scales, self.peak / scales, self.examples / scales)
 
     def energy(self, rows: Tensor) -> Tensor:
-        """trace(rows G rows'): the sum of the squares of all that these rows of weights would put out."""
+        """trace(rows H rows'): the summed squares of the outputs that these rows of weights would give."""
         parts = [
             (rows[:, : b.stop] @ self._folded[: b.stop, b]).mul_(rows[:, b]).sum() for b in _bands(len(self.hessian))
         ]
@@ -38,12 +38,12 @@ class InputStats:
 
     @functools.cached_property
     def _folded(self) -> Tensor:
-        """Upper triangular, and gives the same quadratic form as G."""
+        """An upper-triangular matrix with the same quadratic form as H."""
         return self.hessian.triu().add_(self.hessian.triu(1))
 
 
 class StatsCollector:
-    """Sums over every token that a linear sees. One token in `stride` is also kept as an example."""
+    """Accumulates `InputStats` over every token that a linear sees. One token in `stride` is kept as an example."""
 
     def __init__(self, width: int, device: torch.device, stride: int) -> None:
         self._stride = stride

@@ -1,4 +1,4 @@
-"""Asymmetric int4 grids, and the searches that narrow them."""
+"""AWQ's clipping: searches for a narrower range for each int4 group."""
 
 import itertools
 
@@ -10,7 +10,7 @@ _SHRINKS = [1.0, 0.94, 0.88, 0.8, 0.7]  # for each end of a group's range on its
 
 
 def clip_jointly(groups: Tensor, hessian: Tensor) -> QuantParams:
-    """Narrows each group's range where a finer grid gains more than clipping the extremes loses.
+    """Narrows each group's range where a finer step gains more than clipping the extremes loses.
 
     Groups are settled in turn, each against the errors of all the others, so that errors on correlated channels
     can cancel. `groups` is [N, K / group_size, group_size].
@@ -33,7 +33,9 @@ def clip_jointly(groups: Tensor, hessian: Tensor) -> QuantParams:
 
 
 def clip_separately(groups: Tensor, cost: Tensor) -> QuantParams:
-    """The same, where errors do not interact: one in channel k costs its square times cost[k]."""
+    """Clips each group against a diagonal Hessian, as GPTQ leaves it: an error in channel k costs its square times
+    cost[k].
+    """
     params = QuantParams.around(groups)
     for index, costs in enumerate(cost.view(groups.shape[1:])):
         group = groups[:, index].contiguous()
@@ -44,6 +46,6 @@ def clip_separately(groups: Tensor, cost: Tensor) -> QuantParams:
 
 
 def _narrowings(group: Tensor) -> QuantParams:
-    """For [N, group_size], grids of [candidates, N, 1]."""
+    """The candidate ranges of groups [N, group_size], as parameters [candidates, N, 1]."""
     shrink_low, shrink_high = group.new_tensor([*itertools.product(_SHRINKS, repeat=2)]).T[..., None, None]
     return QuantParams.spanning(group.amin(-1, keepdim=True) * shrink_low, group.amax(-1, keepdim=True) * shrink_high)

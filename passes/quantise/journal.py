@@ -1,4 +1,4 @@
-"""The finished blocks of a calibration, on disk. They are its result, and what a second try resumes from."""
+"""The finished blocks of a calibration, on disk. They are its result, and an interrupted one resumes from them."""
 
 import json
 import os
@@ -16,21 +16,24 @@ from lmkiln.compiler.ir.weights import Weight, stored_weight
 
 
 class Journal:
-    """`identity` stands for all that the results depend on. What `folder` holds for any other is thrown away."""
+    """A folder of finished blocks.
+
+    `identity` is a digest of their inputs; blocks of any other identity are discarded.
+    """
 
     def __init__(self, folder: Path, identity: str) -> None:
         self._folder = folder
         self._identity = identity
 
     def finished(self) -> int:
-        """How many blocks, from the first on."""
+        """How many leading blocks are finished."""
         count = 0
         while self._path(count).exists():
             count += 1
         return count
 
     def add(self, block: int, tensors: Mapping[str, Tensor], reports: Sequence[LinearReport]) -> None:
-        """A block is there whole or not at all, even after a power cut."""
+        """Writes a block atomically, so that it survives even a power cut whole or not at all."""
         if block == 0:
             self.remove()
             self._folder.mkdir()

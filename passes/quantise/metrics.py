@@ -1,4 +1,4 @@
-"""What a pass cost: one model's predictions against another's."""
+"""Measures what quantisation cost: KL divergence and top-1 agreement between two graphs' predictions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from lmkiln.compiler.ir.evaluator import Progress, evaluate_logits, part_of
 
 @dataclass
 class QualityMeter:
+    """Accumulates KL divergence and top-1 agreement over batches of logits."""
+
     divergence: float = 0.0
     agreements: int = 0
     tokens: int = 0
@@ -36,7 +38,7 @@ def measure_quality(
     device: torch.device,
     progress: Progress,
 ) -> list[Quality]:
-    """Of each changed graph. Scores each position that predicts a token of its sequence, so all but the last."""
+    """The quality of each changed graph against the original, over every position but a sequence's last."""
     graphs = [original, *changed]
 
     runs = [

@@ -1,4 +1,4 @@
-"""Putting quantised weights in the graph, and the two ways to get some without calibrating."""
+"""Puts quantised weights in the graph: blank ones to plan with, or ones rounded to the nearest (RTN)."""
 
 from collections.abc import Iterable
 

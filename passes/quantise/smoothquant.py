@@ -1,4 +1,4 @@
-"""W8A8 by SmoothQuant (Xiao et al., 2022), with the strength searched for each linear, then compensation."""
+"""W8A8 by SmoothQuant (Xiao et al., 2022), with a migration strength for each linear, then GPTQ's rounding."""
 
 from dataclasses import dataclass, field
 
@@ -14,6 +14,8 @@ from lmkiln.passes.quantise.scale_folding import ScaleFold
 
 @dataclass(frozen=True)
 class SmoothQuant(CalibratedQuantiser):
+    """The quantiser of `--quant smoothquant`."""
+
     op: Linear = field(default=Linear(Int8(), "int8"), kw_only=True)
 
     def search_scales(self, problem: LinearProblem, fold: ScaleFold) -> Tensor:

@@ -23,12 +23,12 @@ def graph_file(graph: str) -> str:
 
 
 def model_file(graph: str) -> str:
-    """A model of dynamic shapes holds host code too."""
+    """The name of a graph's `.om` model. It names the host too, since a model of dynamic shapes holds host code."""
     return f"{graph}_linux_{platform.machine()}.om"
 
 
 def command(graph: str, chip: str) -> list[str]:
-    """To be run in the graph's folder.
+    """atc's command line, to be run in the graph's folder.
 
     By default atc would take every input for NCHW, and lower float32 nodes, the rotary angles among them, to float16.
     """

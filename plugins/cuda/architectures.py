@@ -14,6 +14,8 @@ _KIB = 1024
 
 @dataclass(frozen=True)
 class Architecture:
+    """A compute capability, with the figures that choose its kernels' configs."""
+
     number: int  # ten times the compute capability
     cards: str
     shared_bytes: int  # the most that one block may ask for
@@ -66,6 +68,8 @@ ARCHITECTURES = {
 
 @dataclass(frozen=True)
 class Gpu:
+    """A card in this machine."""
+
     name: str
     number: int
     shared_bytes: int
@@ -78,7 +82,7 @@ class Gpu:
         return f"{self.name} ({self.arch})"
 
     def runs(self, architecture: Architecture) -> bool:
-        """Machine code runs on later minor versions of its own generation, if they have the shared memory."""
+        """Whether it runs that architecture's cubins: the same generation, no older, and with enough shared memory."""
         same_generation = self.number // 10 == architecture.number // 10
         return same_generation and self.number >= architecture.number and self.shared_bytes >= architecture.shared_bytes
 
@@ -137,7 +141,7 @@ def gpu_unsupported_reason(arch: str | None, exactly: bool = False, nvrtc: str |
 
 
 def _torch_has_code_for(gpu: Gpu) -> bool:
-    """Its list holds machine code, such as sm_86, and PTX, such as compute_90, which later cards can compile."""
+    """Whether torch was built for the card, as machine code (sm_86) or as PTX that later cards compile (compute_90)."""
     listed = [
         (kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", str(torch.cuda.get_arch_list()))
     ]

@@ -8,6 +8,8 @@ from lmkiln.plugins.cuda import driver
 
 
 class Launcher:
+    """A routine with its cubins loaded."""
+
     def __init__(self, routine: Routine, read_cubin: Callable[[str], bytes]) -> None:
         self.routine = routine
         self._operands = (*routine.inputs, *routine.outputs)

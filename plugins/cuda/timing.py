@@ -27,7 +27,7 @@ class Stopwatch:
         return not self._on_gpu or self._end.query()
 
     def seconds(self) -> float:
-        """It waits until the work has ended."""
+        """The elapsed time. It waits until the work has ended."""
         if not self._on_gpu:
             return self._end - self._start
         self._end.synchronize()
@@ -56,5 +56,5 @@ def replay_us(calls: Sequence[Callable[[], Tensor]], repeats: int = 9) -> float:
 
 
 def copies_to_defeat_l2(weights: int) -> int:
-    """Rotating over 200 MB or more of 4-bit weights keeps them out of the cache."""
+    """How many copies of a weight to rotate over, so that at 4 bits they take 200 MB and stay out of the L2 cache."""
     return min(max(4, 400_000_000 // weights + 1), 128)

@@ -38,7 +38,7 @@ class LostContactError(CheckError):
 
 
 class Communicator:
-    """Every rank must make the same calls, in the same order."""
+    """One rank's collectives. Every rank must make the same calls, in the same order."""
 
     def __init__(self, store: Any, rank: int, size: int, local_rank: int, address: str) -> None:
         """`address` is this rank's own, as the others reach it."""

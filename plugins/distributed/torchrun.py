@@ -13,6 +13,8 @@ PORT_KEY = "leader_port"  # in the store
 
 @dataclass(frozen=True)
 class TorchrunEnv:
+    """One rank's place in a torchrun job."""
+
     rank: int
     size: int
     local_rank: int
@@ -29,7 +31,7 @@ class TorchrunEnv:
 
 
 def torchrun_env(tp: int | None = None) -> TorchrunEnv | None:
-    """None for a process on its own. `tp=1` makes each of torchrun's processes one."""
+    """This rank's settings, or None for a process on its own. `tp=1` makes each of torchrun's processes such a one."""
     if tp == 1 or not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         return None
     try:

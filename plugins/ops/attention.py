@@ -104,7 +104,7 @@ def _mma_prefill(kernels: KernelSet, spec: AttentionSpec) -> Launch:
     def shared_bytes(warps: int, keys: int) -> int:
         return _shared_heads(spec, warps * tiles * _TILE) + _shared_rows(spec, 4 * keys)
 
-    choices = [(4, 64 if spec.kv_bits == 16 else 32), (4, 32), (4, 16), (2, 16)]  # grids take registers too
+    choices = [(4, 64 if spec.kv_bits == 16 else 32), (4, 32), (4, 16), (2, 16)]  # dequantising takes registers
     warps, keys = next(choice for choice in choices if shared_bytes(*choice) <= kernels.architecture.shared_bytes)
     return kernels.launch(
         "attention/attention_prefill.cuh",

@@ -1,4 +1,4 @@
-"""Chooses a linear's tilings by timing them on this card, where the rules were drawn from another."""
+"""Chooses a linear's GEMM configs by timing them on this card, in place of rules that were drawn from an H200."""
 
 import functools
 import itertools
@@ -37,7 +37,10 @@ def fastest_configs(architecture: Architecture, dtype: str, shape: GemmShape) ->
 def time_configs(
     architecture: Architecture, dtype: str, shape: GemmShape, limit: int | None
 ) -> dict[GemmConfig, float]:
-    """Microseconds at that many rows, with a cold L2. The rule's tiling is first, and the others must agree with it."""
+    """Each candidate's microseconds at that many rows, with a cold L2.
+
+    All must agree with the rule's config, the first.
+    """
     by_rule = choose_config(architecture, shape, limit)
     configs = dict.fromkeys([by_rule, *_candidates(architecture, shape, limit)])
 
@@ -89,7 +92,7 @@ def random_weights(shape: GemmShape, like: Tensor) -> list[Tensor]:
 
 
 def _candidates(architecture: Architecture, shape: GemmShape, limit: int | None) -> Iterator[GemmConfig]:
-    """Those that fill most of the card, and whose splits all run at once."""
+    """The configs worth timing: those that fill most of the card, and whose split-K blocks all run at once."""
     rows = limit or MAX_ROWS
     outlines = _wgmma_outlines(shape, rows) if architecture.has_wgmma and rows >= 16 else iter(())
     if rows <= 32 or not architecture.has_wgmma:

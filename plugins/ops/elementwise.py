@@ -35,7 +35,7 @@ def splice(kernels: KernelSet, width: int) -> Routine:
 
 
 def rms_norm(kernels: KernelSet, width: int, epsilon: float, add: bool, scale: float = 1.0) -> Routine:
-    """With `add`, it normalises x * scale + y, and gives that sum too."""
+    """RMSNorm. With `add`, it normalises x * scale + y, and gives that sum too."""
     threads = _threads(width)
     constants = {"WIDTH": width, "EPSILON": epsilon, "ADD": add, "SCALE": scale, "THREADS": threads}
     arguments = ["x", "y", "gain", "out", "sum"] if add else ["x", NULL, "gain", "out", NULL]
@@ -99,7 +99,7 @@ def quantise_rows(kernels: KernelSet, width: int, stride: int, activations: str)
 
 
 def activations_type(activations: str) -> CppType:
-    """Their type in operands.cuh."""
+    """The C++ type in operands.cuh for those activations."""
     return CppType("Float16Activations" if activations == UNROUNDED else f"{activations.title()}Activations")
 
 

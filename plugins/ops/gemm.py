@@ -1,4 +1,4 @@
-"""The W4A16 and W8A8 linears: which tiling serves which row counts."""
+"""Quantised linears as routines: which GEMM config serves which row counts."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,10 @@ _RESERVED_BYTES = 1024  # of shared memory, per block
 
 
 def gemm(kernels: KernelSet, shape: GemmShape, configs: Mapping[int | None, GemmConfig] | None = None) -> Routine:
-    """`configs` maps a largest row count, rising and ending in None, to the tiling for it."""
+    """The routine of a quantised linear.
+
+    `configs` maps a largest row count, rising and ending in None, to its config.
+    """
     configs = configs or {limit: choose_config(kernels.architecture, shape, limit) for limit in ROW_LIMITS}
     variants = [config.variant(kernels, shape, limit) for limit, config in configs.items()]
     if shape.rounds_activations:
@@ -32,7 +35,10 @@ def gemm(kernels: KernelSet, shape: GemmShape, configs: Mapping[int | None, Gemm
 
 
 def _after_quantising(kernels: KernelSet, shape: GemmShape, product: Variant) -> Variant:
-    """The rows' scales and codes wait in the workspace, behind what the product needs of it."""
+    """Puts activation quantisation before the GEMM.
+
+    Scales and codes go in the workspace, behind the GEMM's own part.
+    """
     stride = shape.chunks * CHUNK
     scales = math.ceil(max(product.workspace_bytes, COUNTER_BYTES) / 128) * 128
     codes = scales + 4 * 2 * MAX_ROWS  # a block also reads the scales of its rows that lie past the last
@@ -45,7 +51,10 @@ def _after_quantising(kernels: KernelSet, shape: GemmShape, product: Variant) ->
 
 
 def choose_config(architecture: Architecture, shape: GemmShape, max_rows: int | None) -> GemmConfig:
-    """Rules drawn from `benchmarks/gemm_configs.py` on an H200. Other cards get the same reasoning, unmeasured."""
+    """The config for that many rows, by rules from `benchmarks/gemm_configs.py` on an H200.
+
+    Other cards are unmeasured.
+    """
     if max_rows is not None and max_rows <= 16:
         config = _one_block_per_sm(architecture, shape, max_rows)
     elif architecture.has_wgmma:
@@ -56,7 +65,7 @@ def choose_config(architecture: Architecture, shape: GemmShape, max_rows: int | 
 
 
 def with_deepest_pipeline(architecture: Architecture, shape: GemmShape, config: GemmConfig) -> GemmConfig:
-    """As many of the tiling's stages as are of use and fit in shared memory, and at least one."""
+    """The config with as many pipeline stages as are of use and fit in shared memory, and at least one."""
     steps = math.ceil(shape.chunks / config.parts)
     budget = (architecture.shared_bytes + _RESERVED_BYTES) // config.blocks_per_sm - _RESERVED_BYTES
     deepest_first = (replace(config, stages=stages) for stages in range(min(config.stages, max(steps, 2)), 1, -1))
@@ -64,7 +73,7 @@ def with_deepest_pipeline(architecture: Architecture, shape: GemmShape, config: 
 
 
 def _one_block_per_sm(architecture: Architecture, shape: GemmShape, rows: int) -> GemmConfig:
-    """Memory sets the pace, and the slowest SM the time, so each gets an equal share of the weights."""
+    """For few rows, where the GEMM is memory-bound: every SM gets an equal share of the weights."""
     tiles, row_tiles = shape.tiles, math.ceil(rows / 8)
     most_per_warp = 4 // row_tiles if architecture.is_volta else _MOST_TILES
     # Every block reads all of its inputs. Where those would outweigh its weights, two blocks halve them.
@@ -81,7 +90,7 @@ def _one_block_per_sm(architecture: Architecture, shape: GemmShape, rows: int) -
 
 
 def _wgmma(architecture: Architecture, shape: GemmShape, max_rows: int | None) -> GemmConfig:
-    """Large patches where there are enough to fill the card; otherwise small ones, two to an SM, split to fill it."""
+    """For Hopper: large output tiles if they fill the card; otherwise small ones, two to an SM, with split-K."""
     rows = min(max_rows or 128, 128)
     small = WgmmaConfig(rows=rows, tiles=1, warpgroups=1, stages=8, blocks_per_sm=2)
     output_tiles, slots = small.output_tiles(shape, max_rows or 1024), 2 * architecture.processors
@@ -109,5 +118,5 @@ def _mma(architecture: Architecture, shape: GemmShape, max_rows: int | None) -> 
 
 
 def _worthwhile(split_k: int, shape: GemmShape) -> int:
-    """Adding up the splits costs about as much as multiplying four chunks."""
+    """Caps split-K, since its reduction costs about as much as multiplying four chunks."""
     return max(1, min(split_k, 6, shape.chunks // 4))

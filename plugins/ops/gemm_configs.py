@@ -1,4 +1,4 @@
-"""The ways of dividing a quantised product among blocks and warps, each able to describe its own launch."""
+"""GEMM configs: the tile sizes, split-K and pipeline depth of a quantised linear, and the launch that each makes."""
 
 import dataclasses
 import math
@@ -53,7 +53,7 @@ class GemmShape:
 
     @property
     def input_bytes(self) -> int:
-        """Of one row of x, in one chunk."""
+        """The bytes of one row of x in one chunk."""
         return CHUNK if self.rounds_activations else 2 * CHUNK
 
     @property
@@ -72,6 +72,8 @@ class GemmShape:
 
 @dataclass(frozen=True, kw_only=True)
 class GemmConfig:
+    """What the configs of both kernels have."""
+
     rows: int  # per block
     tiles: int  # of features, per warp
     split_k: int = 1  # blocks that share one output tile
@@ -110,6 +112,8 @@ class GemmConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MmaConfig(GemmConfig):
+    """A config of gemm_mma.cuh, where `teams` of `team_warps` warps split K within a block."""
+
     team_warps: int
     teams: int
 
@@ -147,6 +151,8 @@ class MmaConfig(GemmConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class WgmmaConfig(GemmConfig):
+    """A config of gemm_wgmma.cuh, where warpgroups share a block's features and a cluster splits K."""
+
     warpgroups: int
 
     @property

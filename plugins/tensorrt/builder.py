@@ -30,7 +30,7 @@ class BuildJob:
 
 
 def build_engine(library: Library, job: BuildJob, folder: Path, progress: Callable[[float], None]) -> bytes:
-    """`folder` holds `ONNX_NAME`, and is the build's to write in."""
+    """Builds the engine of `folder`'s ONNX file. The build may write in that folder."""
     (folder / _JOB).write_bytes(serde.encode(job))
     environment = dict(os.environ)
     if extra := library.child_library_folder(folder):
@@ -94,7 +94,7 @@ def build_in_this_process(library: Library, job: BuildJob, folder: Path) -> byte
 
 
 class _IdleKernels:
-    """A builder may time a plugin on arbitrary bytes, which as a page table would send a kernel out of bounds."""
+    """Stands in for the kernels during a build, whose timing runs would give them arbitrary bytes as a page table."""
 
     def enqueuer(self, spec: PluginSpec) -> Enqueue:
         return lambda *arguments: None

@@ -11,7 +11,7 @@ from lmkiln.plugins.tensorrt.spec import PluginSpec
 
 
 class LoadedKernels:
-    """Everything loads here, up front: a module cannot be loaded while a graph is being captured."""
+    """A plan's launchers. All load up front, since a module cannot be loaded while a CUDA graph is being captured."""
 
     def __init__(self, routines: Iterable[Routine], read_cubin: Callable[[str], bytes]) -> None:
         self._launchers = [Launcher(routine, read_cubin) for routine in routines]

@@ -15,6 +15,8 @@ from lmkiln.plugins.cuda import architectures
 
 
 class Library(ABC):
+    """One of the two packages, behind the interface that the builder and the runtime use."""
+
     package: ClassVar[str]  # also the name of lmkiln's extra
 
     def __init__(self, trt: Any) -> None:
@@ -153,7 +155,7 @@ PACKAGES: dict[str, type[Library]] = {kind.package: kind for kind in (TensorRT, 
 
 @functools.cache
 def load_library(package: str) -> Library | None:
-    """None if it is not installed."""
+    """The library of that package, or None if it is not installed."""
     module = package.replace("-", "_")
     if importlib.util.find_spec(module) is None:
         return None
@@ -164,7 +166,7 @@ def load_library(package: str) -> Library | None:
 
 
 def library_for(arch: str, plugins: bool) -> Library:
-    """The one that builds such an engine on this machine."""
+    """The installed library that can build such an engine on this machine."""
     gpu = architectures.local_gpu()
     return library_that_builds(arch, gpu.arch if gpu else None, plugins)
 

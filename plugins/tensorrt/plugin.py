@@ -59,7 +59,10 @@ plugins_of = functools.cache(Plugins)
 
 
 def _define_creator(trt: Any, plugins: Plugins) -> Any:
-    """The classes derive from the library's own, so they cannot exist before it is chosen."""
+    """Defines the plugin and its creator.
+
+    They derive from the library's classes, so cannot exist before it is chosen.
+    """
     interfaces = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IPluginV3OneRuntime)
 
     class Plugin(*interfaces):  # type: ignore[misc]

@@ -21,7 +21,7 @@ PLUGIN_NAMES = (KERNEL_PLUGIN, ALL_REDUCE, ALL_GATHER, *_EARLIER_NAMES)
 
 @dataclass(frozen=True)
 class KernelIndex:
-    """Lies beside an engine, so that its plugins' kernels can be loaded before it runs."""
+    """The list of an engine's routines, stored beside it so that their kernels can be loaded before it runs."""
 
     name: str  # a digest of the cubins
     routines: tuple[Routine, ...]
@@ -29,6 +29,8 @@ class KernelIndex:
 
 @dataclass(frozen=True, kw_only=True)
 class PluginSpec:
+    """A plugin's routine, and what TensorRT must be told of its inputs and outputs."""
+
     version: int = SPEC_VERSION
     routine: Routine  # that of a collective has shapes, and nothing to launch
     kernels: str  # its `KernelIndex`'s name

@@ -1,13 +1,14 @@
-"""The KV cache's pages, as plain integers."""
+"""Allocates the KV cache's pages, and keeps the prefix cache. It deals only in page numbers."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
 class BlockManager:
-    """A full page may be published under a key that names every token up to its end, and is then read-only and shared.
+    """Reference-counted pages, with prefix caching.
 
-    It outlives its holders, and counts as free, until there is no other page to hand out.
+    A full page may be published under a hash of every token up to its end, and is then read-only and shared. It
+    outlives its holders, and counts as free, until there is no other page to hand out.
     """
 
     def __init__(self, count: int) -> None:

@@ -11,9 +11,10 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours: leading spaces come and go, and a character may span several.
+    """Incremental detokenisation, with stop strings.
 
-    So new tokens are decoded behind the last ones that gave text, and the difference is what they add.
+    A token's text depends on its neighbours: leading spaces come and go, and a character may span several. So new
+    tokens are decoded behind the last ones that gave text, and the difference is what they add.
     """
 
     def __init__(self, tokenizer: Tokenizer, follows: Sequence[int], sampling: SamplingParams) -> None:

@@ -34,10 +34,11 @@ class _Step:
 
 
 class Loop:
-    """With `overlap`, a step is launched before the one before it is read, so the device never waits for Python.
+    """The engine loop.
 
-    Sampled tokens then feed the next step on the device. A request that stops early wastes one row of one step.
-    Only a step's sampling waits for that read, so penalties and grammars see every token, and cost no overlap.
+    With `overlap`, it launches a step before it reads the last, so the device never waits for Python. Sampled tokens
+    then feed the next step on the device. A request that stops early wastes one row of one step. Only a step's sampling
+    waits for that read, so penalties and grammars see every token, and cost no overlap.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Loop:
             self.scheduler.remove(request)
 
     def step(self) -> list[Request]:
-        """Gives the requests that have gained a token, or have failed."""
+        """Runs one step, and returns the requests that have gained a token or have failed."""
         try:
             return self._step()
         except BaseException:  # the scheduler has counted on this step, so its requests and pages are void
@@ -125,7 +126,7 @@ class Loop:
         return step
 
     def _score_prompts(self, step: _Step, scheduled: list[ScheduledSeq[Request]], logits: Tensor) -> Tensor:
-        """Gives the rows that are left to sample."""
+        """Records prompt logprobs, and returns the rows that are left to sample."""
         ends = list(itertools.accumulate(entry.outputs for entry in scheduled))
         for entry, end in zip(scheduled, ends, strict=True):
             if entry.scores and (following := entry.sequence.token_ids[entry.start + 1 : entry.end + 1]):

@@ -24,6 +24,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Prompter:
+    """Tokenises and checks the prompts of one model."""
+
     tokenizer: Tokenizer | None
     context: int
     vocabulary: int

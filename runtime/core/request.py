@@ -1,4 +1,4 @@
-"""One prompt on its way to a completion."""
+"""A request: one prompt, its sampling parameters and the tokens generated so far."""
 
 import contextlib
 import functools
@@ -20,6 +20,8 @@ from lmkiln.runtime.sampling.scores import TokenScore
 
 
 class Request(SequenceState):
+    """One sequence to generate: the scheduler's state, with its tokens, text and sampling state."""
+
     def __init__(
         self,
         prompt: Sequence[int],
@@ -69,7 +71,7 @@ class Request(SequenceState):
             self.finish_reason = "stop" if ended else "length"
 
     def _name_page(self, start: int, end: int) -> None:
-        """The hash is cryptographic and covers the key before it, so equal keys mean equal prefixes."""
+        """A page's prefix-cache key. The hash is cryptographic and chained, so equal keys mean equal prefixes."""
         key = hashlib.blake2b(self.page_keys[-1] if self.page_keys else bytes(32), digest_size=32)
         key.update(array("i", self.token_ids[start:end]))
         for image in self.images:  # the ids of an image's tokens say nothing of its content
@@ -87,7 +89,7 @@ class RequestMaker:
     page_size: int | None  # None turns prefix caching off
 
     def make(self, prompt: Prompt, sampling: SamplingParams) -> list[Request]:
-        """One for each of `sampling.n`."""
+        """The requests for one prompt: one for each of `sampling.n`."""
         ids, prompter = prompt.token_ids, self.prompter
         sampling.require_within(prompter.vocabulary)
         ends = [token for token in self.end_ids if token < prompter.vocabulary]

@@ -12,7 +12,7 @@ _SCORED_TOKENS = 256  # in one step, since each takes a row of logits
 
 @dataclass(eq=False, kw_only=True)
 class SequenceState:
-    """published * page size <= cached <= length <= max_length"""
+    """What the scheduler knows of a sequence. Always, published * page size <= cached <= length <= max_length."""
 
     length: int  # the prompt, and every token sampled or about to be
     max_length: int
@@ -29,7 +29,7 @@ AnySequence = TypeVar("AnySequence", bound=SequenceState)
 
 @dataclass(frozen=True, slots=True)
 class ScheduledSeq(Generic[AnySequence]):
-    """A job's tokens [start, end) in one step."""
+    """A sequence's tokens [start, end) in one step."""
 
     sequence: AnySequence
     start: int
@@ -43,7 +43,7 @@ class ScheduledSeq(Generic[AnySequence]):
 
 
 class Scheduler(Generic[AnySequence]):
-    """First come, first served. When pages run out, the youngest job gives its own back and later starts again."""
+    """First come, first served. When pages run out, the youngest sequence is preempted, and later recomputed."""
 
     def __init__(self, pages: BlockManager, page_size: int, max_tokens: int, max_sequences: int) -> None:
         assert max_sequences <= max_tokens
@@ -69,7 +69,7 @@ class Scheduler(Generic[AnySequence]):
         self._release(sequence)
 
     def schedule(self) -> list[ScheduledSeq[AnySequence]]:
-        """The next step. Jobs advance as if it had run, so the step after can be planned while it does."""
+        """Plans the next step. Sequences advance as if it had run, so the step after can be planned while it does."""
         scheduled: list[ScheduledSeq[AnySequence]] = []
         budget, preempted, index = self._max_tokens, False, 0
         self._filling = {}

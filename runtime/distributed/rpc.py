@@ -1,4 +1,4 @@
-"""The connection between rank 0 and one other rank. It carries orders and errors, and shows each that the other lives.
+"""The connection between rank 0 and a worker. It carries commands, errors and heartbeats.
 
 A message is JSON with, perhaps, tensors in the safetensors format. Nothing is pickled.
 """
@@ -24,7 +24,7 @@ _MARK = b"kiln"
 
 
 class Connection:
-    """`receive` and `send` raise an OSError once the other end is gone: a TimeoutError if it has fallen silent."""
+    """One end of it. `receive` and `send` raise OSError once the other end is gone, or TimeoutError if it is silent."""
 
     def __init__(self, connection: socket.socket, timeout: int) -> None:
         connection.settimeout(None)

@@ -1,4 +1,4 @@
-"""Rank 0 gathers the other ranks: processes that it starts, or those that torchrun has."""
+"""Connects rank 0 to its workers: processes that it starts, or those that torchrun has started."""
 
 import atexit
 import contextlib
@@ -53,7 +53,7 @@ def _spawn_workers(size: int) -> WorkerPool:
 
 @functools.cache
 def _join_torchrun(env: TorchrunEnv) -> WorkerPool:
-    """These ranks cannot be started again, so they serve every model that this process loads."""
+    """Connects to torchrun's ranks. They cannot be started again, so they serve every model that this process loads."""
     pool, store = WorkerPool(persistent=True), env.open_store(communicator.LOAD_LIMIT)
     atexit.register(pool.close)
     family = socket.AF_INET6 if ":" in env.master else socket.AF_INET
@@ -89,7 +89,7 @@ def _admit(pool: WorkerPool, listener: socket.socket, size: int) -> str:
 
 
 def _greeting(candidate: Connection) -> int:
-    """Its rank, or 0 for a stranger, such as a port scanner."""
+    """Reads a new connection's rank, or gives 0 for a stranger, such as a port scanner."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         return int(candidate.receive()[0]["rank"])
     return 0

@@ -1,4 +1,4 @@
-"""A rank other than 0. It does as rank 0 says, and ends when rank 0 does."""
+"""A worker: a rank other than 0. It runs the steps that rank 0 sends, and ends when rank 0 does."""
 
 import contextlib
 import ipaddress
@@ -33,12 +33,12 @@ _HEAD_START = 2  # seconds that the rank at fault gets to report first
 
 
 def run_worker(env: TorchrunEnv, folder: Path) -> NoReturn:
-    """Under torchrun. `folder` is this machine's copy of the artifact."""
+    """Runs a worker under torchrun. `folder` is this machine's copy of the artifact."""
     store = env.open_store(communicator.LOAD_LIMIT)
     try:
         port = int(store.get(PORT_KEY))
     except RuntimeError as error:
-        raise CheckError(f"Rank {env.rank} has had no word from rank 0: {error}") from error
+        raise CheckError(f"Rank {env.rank} has not heard from rank 0: {error}") from error
     _Worker(env, port, [folder]).run(lambda: store)
     raise SystemExit(0)
 
@@ -125,7 +125,10 @@ class _Worker:
         return open_executor(artifact, entry, Limits(**message["limits"]), group)
 
     def _listen(self) -> None:
-        """It ends the process outright, because the main thread may be waiting in a collective that will never end."""
+        """Reads rank 0's commands.
+
+        Once rank 0 is gone it exits outright, since the main thread may be stuck in a collective.
+        """
         try:
             while not (problem := (command := self._connection.receive())[0].get("error")):
                 self._commands.put(command)
@@ -141,7 +144,7 @@ class _Worker:
 
 
 def main() -> None:
-    """A process that rank 0 has started."""
+    """The entry point of a worker that rank 0 has started."""
     rank, size, local_rank, port, store_port = map(int, sys.argv[1:])
     env, timeout = TorchrunEnv(rank, size, local_rank, "127.0.0.1"), timedelta(seconds=communicator.STEP_LIMIT)
     try:

@@ -1,4 +1,4 @@
-"""The other ranks, as rank 0 sees them. The first failure of any ends them all, and is what every caller then gets."""
+"""The worker pool, as rank 0 sees it. The first failure of any worker ends them all, and is raised to every caller."""
 
 import contextlib
 import itertools
@@ -22,6 +22,8 @@ _GRACE = 5  # seconds for a failure's cause to arrive after its effect, and for 
 
 
 class WorkerPool:
+    """Rank 0's connections to its workers, with a thread that watches each."""
+
     group: Communicator
 
     def __init__(self, persistent: bool) -> None:
@@ -31,7 +33,7 @@ class WorkerPool:
         self.model_numbers = itertools.count()
         self.last_step: torch.cuda.Event | None = None
         self._turn = threading.RLock()
-        self._ending = threading.RLock()  # the collector may close the crew from any thread
+        self._ending = threading.RLock()  # the collector may close the pool from any thread
         self._ended = threading.Event()
         self._failure: Error | None = None
         threading.Thread(target=self._watch_gpu, name="lmkiln-gpu-watch", daemon=True).start()
@@ -54,7 +56,7 @@ class WorkerPool:
 
     @contextlib.contextmanager
     def in_lockstep(self) -> Iterator[None]:
-        """For whatever the ranks do together. Once it is cut short they are out of step, and cannot go on."""
+        """Guards work that the ranks do together. If it is interrupted they are out of step, and the pool fails."""
         with self._turn:
             self.confirm()
             try:
@@ -91,7 +93,7 @@ class WorkerPool:
         return None
 
     def _watch(self, rank: int) -> None:
-        """A rank speaks only to report its failure."""
+        """Waits for a worker's failure, which is the only thing that it reports."""
         try:
             report, _ = self.connections[rank].receive()
             kind, problem = UsageError if report["usage"] else CheckError, f"failed: {report['error']}"
@@ -103,7 +105,7 @@ class WorkerPool:
         self._end(kind(f"Rank {rank} {problem.rstrip('.')}. The other ranks have been stopped."))
 
     def _watch_gpu(self) -> None:
-        """NCCL's own watchdog does not see the collectives within a CUDA graph."""
+        """Times out a stuck step. NCCL's own watchdog does not see the collectives within a CUDA graph."""
         step, seconds = None, 0
         with contextlib.suppress(RuntimeError):  # a fault on the device also reaches whoever waits for the step
             while not self._ended.wait(1):

@@ -14,6 +14,8 @@ from lmkiln.runtime.sessions.ascend.session import AscendSession
 
 
 class AscendExecutor(Executor):
+    """Runs each batch as prefill and decode routes of an Ascend program."""
+
     session: AscendSession
 
     def __init__(self, session: AscendSession, limits: Limits) -> None:
@@ -32,7 +34,7 @@ class AscendExecutor(Executor):
         return torch.cat([self._run(Batch(seqs)) for seqs in self._divide(batch.seqs)])
 
     def _divide(self, seqs: Sequence[SeqSlice]) -> Iterator[list[SeqSlice]]:
-        """Each prompt's chunk alone, and neighbours that decode together.
+        """Splits a batch into runs: each prefill chunk alone, and neighbouring decodes together.
 
         CANN refuses sequences whose pages outnumber the pool's, even where they share them.
         """

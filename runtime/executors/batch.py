@@ -36,6 +36,8 @@ class SeqSlice:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
+    """The sequences of one step. Prefill chunks and decoding sequences may be mixed."""
+
     seqs: Sequence[SeqSlice]
     # Tokens that the last step sampled and the host has not seen yet. They replace the batch's first token ids.
     prev_token_ids: Tensor | None = None
@@ -52,7 +54,7 @@ class Batch:
         return 3 * power // 4 if 8 < len(self.seqs) <= 3 * power // 4 else power
 
     def padded(self, rows: int, spare_page: int) -> "Batch":
-        """With one-token sequences added, which write only to a page that no request holds."""
+        """The batch padded to `rows` with one-token sequences, which write only to a page that no request holds."""
         return Batch([*self.seqs, *[SeqSlice([0], 0, [spare_page])] * (rows - len(self.seqs))], self.prev_token_ids)
 
     def slots(self, page_size: int) -> list[tuple[int, int]]:
@@ -60,7 +62,7 @@ class Batch:
         return [(seq.pages[at // page_size], at % page_size) for seq in self.seqs for at in range(seq.start, seq.end)]
 
     def image_inputs(self, plan: Plan, device: torch.device) -> dict[str, Tensor]:
-        """Empty for a plan that takes no images."""
+        """The image features and their mask. Empty for a plan that takes no images."""
         if (spec := plan.inputs.get(plans.IMAGE_FEATURES)) is None:
             return {}
         starts = [0, *itertools.accumulate(len(seq.token_ids) for seq in self.seqs)]

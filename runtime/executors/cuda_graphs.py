@@ -20,6 +20,8 @@ class _CapturedStep:
 
 
 class GraphedExecutor(Executor):
+    """Launches mixed batches from Python, and replays a captured CUDA graph for each size of decode batch."""
+
     session: KernelSession
 
     def __init__(self, session: KernelSession, limits: Limits) -> None:

@@ -13,6 +13,8 @@ from lmkiln.runtime.sessions.base import Session
 
 
 class StandardExecutor(Executor):
+    """Runs a batch in groups of equal length, and writes each group's new keys and values to the cache."""
+
     def __init__(self, session: Session, limits: Limits) -> None:
         super().__init__(session, limits)
         self.pools = self.allocate_pools()

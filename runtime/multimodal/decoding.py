@@ -25,7 +25,7 @@ _TURNS = {
 
 
 def decode(content: bytes | Image.Image) -> Image.Image:
-    """Only the header is read before the size is checked. An animation gives its first frame."""
+    """Decodes an image, after checking its size from the header alone. An animation gives its first frame."""
     try:
         return _as_seen(Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content)
     except UnidentifiedImageError as error:
@@ -54,7 +54,7 @@ def _as_seen(image: Image.Image) -> Image.Image:
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
-    """`ImageOps.exif_transpose` also rewrites the other tags, and fails on faults in them that viewers ignore."""
+    """Applies the EXIF orientation. `ImageOps.exif_transpose` fails on faults in other tags, which viewers ignore."""
     try:
         return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except _DAMAGE:

@@ -24,7 +24,7 @@ class _Piece(NamedTuple):
 
 
 class FeatureCache:
-    """The unit is a tile, so a long prompt is encoded as its prefill advances, and never holds up a step for long."""
+    """An LRU cache of tiles' features. A long prompt is encoded as its prefill advances, so no step waits long."""
 
     def __init__(self, encoder: Encoder, capacity: int | None = None) -> None:
         self.encoder = encoder

@@ -26,6 +26,8 @@ _URL_SAFE = str.maketrans("-_", "+/", string.whitespace)
 
 
 class Fetcher:
+    """Reads data URLs, and downloads from the hosts that are allowed."""
+
     def __init__(self, hosts: Iterable[str]) -> None:
         """Each is HOST, for all of its ports, or HOST:PORT."""
         self._listed = set(map(_parse_host, hosts))
@@ -90,7 +92,7 @@ def _check_size(size: int) -> None:
 
 
 def _data(url: str) -> bytes:
-    """The declared type is ignored, because clients often get it wrong."""
+    """The bytes of a data URL. Its declared type is ignored, because clients often get it wrong."""
     header, comma, payload = url.partition(",")
     if not comma or not header.lower().endswith(";base64"):
         raise UsageError("a data: URL must begin like data:image/png;base64,")
@@ -111,7 +113,10 @@ def _parse_host(given: str) -> tuple[str, int | None]:
 
 @contextlib.contextmanager
 def _cut_off(connection: socket.socket, deadline: float) -> Iterator[None]:
-    """A socket's own timeout starts again with every byte, so a slow host could hold it for ever."""
+    """Ends a connection at the deadline.
+
+    A socket's own timeout restarts with every byte, so a slow host could evade it.
+    """
     expired = threading.Event()
 
     def cut() -> None:

@@ -26,7 +26,7 @@ _DECODERS = 4  # at once; a photograph takes hundreds of megabytes while it is d
 
 
 class ImageReader:
-    """Threads may share it. It remembers the last few files, because each turn of a chat sends them all again."""
+    """Fetches, decodes and tiles images, on any thread. It caches the last few, as each turn of a chat resends them."""
 
     def __init__(self, tiling: ImageTiling, hosts: Sequence[str] = (), max_tiles: int | None = None) -> None:
         if max_tiles is not None and (type(max_tiles) is not int or not 1 <= max_tiles <= _MOST_TILES):
@@ -42,7 +42,7 @@ class ImageReader:
         return ImageReader, (self._tiling, self._hosts)
 
     def read(self, part: Mapping[str, Any]) -> Tiles:
-        """Errors are clauses, for the caller to say which image they are about."""
+        """The tiles of one image part. Errors are clauses, for the caller to say which image they are about."""
         source, settings = source_of(part)
         tiling = self._tiling_for(settings)
         if isinstance(source, Image.Image):

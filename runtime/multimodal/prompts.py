@@ -15,6 +15,8 @@ _MARKER = re.compile("<image>|<IMAGE_TOKEN>")  # the makers', and LMDeploy's
 
 
 class ImagePrompter:
+    """Tokenises conversations with images, and expands each image into its placeholder tokens."""
+
     def __init__(self, config: VisionConfig, token_to_id: Callable[[str], int | None], pictures: ImageReader) -> None:
         placeholder_id = token_to_id(config.placeholder)
         assert placeholder_id is not None  # compile has checked
@@ -75,6 +77,6 @@ class ImagePrompter:
 
 
 def images_of(message: Any) -> list[Mapping[str, Any]]:
-    """A malformed message has none, and the chat template says what is wrong with it."""
+    """A message's image parts. A malformed message has none, and the chat template says what is wrong with it."""
     content = message.get("content") if isinstance(message, Mapping) else None
     return list(filter(is_image, content)) if isinstance(content, list) else []

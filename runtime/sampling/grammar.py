@@ -85,7 +85,7 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    """Indexing a vocabulary takes about a second, so a model has one of these."""
+    """Compiles grammars for one vocabulary. Indexing that takes about a second, so a model has just one."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_ids: Sequence[int]) -> None:
         from llguidance import LLTokenizer

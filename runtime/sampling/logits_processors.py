@@ -1,4 +1,4 @@
-"""What changes a row's logits before it is sampled: the three penalties, biases, a minimum length and a grammar."""
+"""Logits processors: repetition, presence and frequency penalties, biases, a minimum length and grammar masks."""
 
 import math
 from array import array
@@ -59,7 +59,10 @@ class Penalties:
 
 
 def apply_logits_processors(logits: Tensor, penalties: Mapping[int, Penalties], masks: Mapping[int, bytes]) -> Tensor:
-    """Both are keyed by row. A mask has a bit for each token that is allowed. `logits` are left as they are."""
+    """A copy of `logits` with penalties and masks applied.
+
+    Both are keyed by row; a mask has a bit for each allowed token.
+    """
     penalties = {row: table for row, table in penalties.items() if table.token_ids}
     if not penalties and not masks:
         return logits

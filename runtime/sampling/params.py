@@ -1,4 +1,4 @@
-"""A request's settings, under the HTTP API's names. The HTTP process checks them too, so no torch is imported here."""
+"""Sampling parameters, under the HTTP API's names. The HTTP process checks them too, so no torch is imported here."""
 
 import dataclasses
 import numbers
@@ -97,6 +97,8 @@ def explain_invalid(name: str, value: Any) -> str:
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """A request's sampling parameters, validated and with the model's defaults filled in."""
+
     max_tokens: int | None = None  # None: until the context is full
     min_new_tokens: int = 0
     n: int = 1
@@ -144,7 +146,7 @@ class SamplingParams:
         return cls(**settings, grammar=grammar)
 
     def choices(self) -> list["SamplingParams"]:
-        """One for each of `n`, with draws of its own. The first is the answer that `n=1` gives."""
+        """The parameters of each of the `n` choices, with its own seed. The first gives the answer that `n=1` does."""
         seeds = [None if self.seed is None else int(self.seed) + (index << 40) for index in range(self.n)]
         return [dataclasses.replace(self, n=1, seed=seed) for seed in seeds]
 

@@ -19,7 +19,7 @@ _UNIT = 2.0**40  # masses are integers, whose sums do not depend on the order of
 
 
 class Sampler:
-    """A draw is some fifty small kernels. On a GPU they are replayed as one graph, or Python would be the limit."""
+    """Temperature, top-k, top-p and min-p sampling. On a GPU its fifty small kernels are replayed as one CUDA graph."""
 
     def __init__(self) -> None:
         self._graphs: _Graphs | None = None

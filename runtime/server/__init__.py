@@ -1,5 +1,5 @@
-"""The OpenAI-compatible server.
+"""The OpenAI-compatible server. It is two processes, so that neither waits for the other's GIL.
 
-It is two processes, so that neither's Python can hold up the other's. The one that loaded the model runs the decode
-loop (`launch`, `worker`). Its child speaks HTTP and tokenises (`front`, and all that it imports). `link` joins them.
+The one that loaded the model runs the engine loop (`launch`, `engine_process`). Its child speaks HTTP and tokenises
+(`http_process`, and all that it imports). `ipc` joins them.
 """

@@ -1,4 +1,4 @@
-"""What both kinds of generation share: one choice is written the same way whether it comes whole or in pieces."""
+"""Responses, as chat and completions share them: a choice is written the same way whether it is streamed or not."""
 
 import asyncio
 import time
@@ -28,7 +28,7 @@ _MANY_SCORES = 64  # more are written on another thread
 
 
 class Answer(ABC):
-    """Making one checks and tokenises its request, so that is done off the event loop."""
+    """The response to one request. Making one validates and tokenises, so that is done off the event loop."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ def token_name(content: bytes) -> str:
 
 
 class Answering(Response):
-    """Runs the request as it responds. Nothing is sent before the first token, so an early failure has its status."""
+    """A response that runs its request. Nothing is sent before the first token, so an early failure has its status."""
 
     def __init__(self, answer: Answer, engine: EngineClient, metrics: Metrics, arrived: float) -> None:
         super().__init__()

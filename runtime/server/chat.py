@@ -36,6 +36,8 @@ class _Reader:
 
 
 class ChatAnswer(Answer):
+    """The response to a chat request."""
+
     def __init__(self, served: Served, body: ChatBody) -> None:
         options, tokenizer = served.options, served.prompter.require_tokenizer()
         tools = ToolUse(body, tokenizer.config.chat_template or "", options.tool_parser)

@@ -17,6 +17,8 @@ MAX_ECHOED_SCORES = 1 << 20  # they are all held at once
 
 
 class CompletionAnswer(Answer):
+    """The response to a completion request, which may have several prompts."""
+
     def __init__(self, served: Served, body: CompletionBody) -> None:
         if body.suffix:
             raise UsageError("suffix is not supported. Write the model's fill-in-the-middle tokens in the prompt.")

@@ -28,6 +28,8 @@ class Piece:
 
 
 class Generation:
+    """A submitted request, and what its choices have gained since they were last read."""
+
     def __init__(self, choices: int) -> None:
         self.unfinished = choices
         self._pieces: dict[int, Piece] = {}
@@ -66,6 +68,8 @@ class Generation:
 
 
 class EngineClient:
+    """Submits requests to the engine's process, and routes its reports back to them."""
+
     def __init__(self, channel: Channel) -> None:
         self.stats = EngineStats()
         self._channel = channel
@@ -79,7 +83,7 @@ class EngineClient:
 
     @contextlib.contextmanager
     def generating(self, prompts: list[Prompt], sampling: SamplingParams) -> Iterator[Generation]:
-        """Leaving this, in any way, frees the pages."""
+        """Submits a request. Leaving the block, in any way, cancels what is left and frees its pages."""
         self.require_healthy()
         ticket = next(self._tickets)
         self._generations[ticket] = Generation(len(prompts) * sampling.n)

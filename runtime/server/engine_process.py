@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 _IDLE_CHECK = 1.0  # seconds
 
 
-class Worker:
+class EngineProcess:
+    """Runs the engine loop for the HTTP process."""
+
     def __init__(self, model: LoadedModel, maker: RequestMaker, channel: Channel, on_ready: Callable[[], None]) -> None:
         self._model = model
         self._loop = model.new_loop()

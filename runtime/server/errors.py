@@ -20,6 +20,8 @@ def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | 
 
 
 class ApiError(Exception):
+    """A failure with an HTTP status, and OpenAI's error body."""
+
     def __init__(
         self,
         status: int,

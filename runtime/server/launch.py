@@ -14,7 +14,7 @@ from multiprocessing import Pipe
 from lmkiln.errors import CheckError, Error, UsageError
 from lmkiln.runtime.core.request import RequestMaker
 from lmkiln.runtime.loader import LoadedModel
-from lmkiln.runtime.server.engine_process import Worker
+from lmkiln.runtime.server.engine_process import EngineProcess
 from lmkiln.runtime.server.ipc import Channel, Drain, Failure
 from lmkiln.runtime.server.options import Served, ServerOptions
 from lmkiln.runtime.signals import on_stop_signals
@@ -27,7 +27,10 @@ _EXIT_SECONDS = 30
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is found at once. Connections are refused until `serve`."""
+    """Binds the port before the model loads, so that a clash is found at once.
+
+    Connections are refused until `serve`.
+    """
     with _address_errors(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
@@ -37,7 +40,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def serve(model: LoadedModel, maker: RequestMaker, listener: socket.socket, options: ServerOptions) -> None:
-    """Returns once a signal has drained the server. If the executor or the HTTP process fails, it raises."""
+    """Serves until a signal has drained the server. If the executor or the HTTP process fails, it raises."""
     host, port = listener.getsockname()[:2]
     url = f"{'https' if options.certificate else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
     if not options.api_keys and not ipaddress.ip_address(host).is_loopback:
@@ -52,7 +55,7 @@ def serve(model: LoadedModel, maker: RequestMaker, listener: socket.socket, opti
 
     channel = Channel(ours)
     channel.send(Served(options, maker.prompter, model.text.generation))
-    worker = Worker(model, maker, channel, lambda: print(f"Serving {options.model_name} on {url}", flush=True))
+    worker = EngineProcess(model, maker, channel, lambda: print(f"Serving {options.model_name} on {url}", flush=True))
     waits = iter([_DRAIN_SECONDS])  # the first signal lets requests finish, and a second does not
     try:
         with on_stop_signals(lambda: channel.send(Drain(next(waits, 0)))):
@@ -67,7 +70,7 @@ def serve(model: LoadedModel, maker: RequestMaker, listener: socket.socket, opti
         raise CheckError(f"The server's HTTP process ended with status {status}.")
 
 
-def _run(worker: Worker, channel: Channel) -> None:
+def _run(worker: EngineProcess, channel: Channel) -> None:
     try:
         worker.run()
     except Exception as error:

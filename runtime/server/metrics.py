@@ -12,6 +12,8 @@ _BUCKETS = tuple(digit * 10.0**power for power in range(-3, 3) for digit in (1, 
 
 
 class Metrics(Collector):
+    """The server's Prometheus metrics."""
+
     def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self.registry = registry = CollectorRegistry()

@@ -1,4 +1,4 @@
-"""What stands before the API: keys, limits, the queue, and the watch for a client that leaves."""
+"""Middleware: API keys, size limits, the admission queue, and cancellation when a client disconnects."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,8 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
 class Guard:
+    """The ASGI middleware that every request passes through."""
+
     def __init__(self, app: ASGIApp, options: ServerOptions, metrics: Metrics) -> None:
         self._app = app
         self._metrics = metrics

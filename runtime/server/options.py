@@ -1,4 +1,4 @@
-"""What the HTTP process is told when it starts."""
+"""The server's options, as the HTTP process gets them when it starts."""
 
 from dataclasses import dataclass, field
 

@@ -23,6 +23,8 @@ _SamplingBody: Any = create_model("SamplingBody", **_SAMPLING_FIELDS)
 
 
 class GenerationBody(_SamplingBody):  # type: ignore[misc]
+    """The fields that chat and completion requests share."""
+
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None

@@ -15,6 +15,8 @@ MAX_TOOLS = 128
 
 
 class ToolUse:
+    """A request's `tools` and `tool_choice`, in the model's own dialect."""
+
     def __init__(self, body: ChatBody, template: str, parser: str | None) -> None:
         self._dialect = TOOL_PARSERS[parser] if parser else tool_parser_of(template)
         self._template_takes_tools = re.search(r"\btools\b", template) is not None

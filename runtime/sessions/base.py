@@ -18,7 +18,7 @@ Run = Callable[[NamedTensors, int], NamedTensors]
 
 
 class Session(ABC):
-    """Given a group, it runs that rank's share of the plan."""
+    """One plan, loaded on its device. Given a group, it runs that rank's share."""
 
     def __init__(self, files: PlanFiles, device: torch.device, group: Communicator | None) -> None:
         self.files = files

@@ -18,6 +18,8 @@ from lmkiln.runtime.sessions.base import KernelSession, NamedTensors
 
 
 class CudaSession(KernelSession):
+    """A `cuda` plan's weights and kernels, on the current GPU."""
+
     def __init__(self, files: PlanFiles, group: Communicator | None = None) -> None:
         super().__init__(files, group)
         program = files.cuda_program()

@@ -27,6 +27,8 @@ _TO_USE_THE_CPU = "To run on the CPU, replace onnxruntime-gpu with onnxruntime."
 
 
 class OnnxSession(Session):
+    """An `onnx` plan, as one ONNX Runtime session for each segment between its collectives."""
+
     def __init__(self, files: PlanFiles, group: Communicator | None = None) -> None:
         on_gpu = _has_cuda_provider()
         super().__init__(

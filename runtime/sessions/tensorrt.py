@@ -144,7 +144,7 @@ def _builder_of(entry: PlanEntry) -> Library:
 
 
 def _unsupported_reason(entry: PlanEntry) -> str | None:
-    """An engine runs only on its own architecture, under the version that built it."""
+    """Why an engine cannot run here. It needs its own architecture, and the version that built it."""
     if reason := gpu_unsupported_reason(entry.key.arch, exactly=True, nvrtc=entry.built_with.get("nvrtc")):
         return reason
     package = _package_of(entry)

@@ -25,6 +25,8 @@ class Markup:
 
 
 class ChatTemplate:
+    """A compiled chat template."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]

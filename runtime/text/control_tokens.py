@@ -13,10 +13,11 @@ _DELIMITER = re.compile("<[|\uff5c].+[|\uff5c]>")  # DeepSeek's turn markers are
 
 
 class ControlTokens:
-    """A message's control tokens are swapped for unguessable words before the template sees it.
+    """Stops a message's text from being encoded as control tokens.
 
-    Afterwards the template's own are given unguessable names too, the message's text is put back, and a copy of the
-    tokenizer that knows the tokens only by those names encodes it all. So the text is split just as it always is.
+    A message's control tokens are swapped for unguessable words before the template sees it. Afterwards the template's
+    own are given unguessable names too, the message's text is put back, and a copy of the tokenizer that knows the
+    tokens only by those names encodes it all. So the text is split just as it always is.
     """
 
     def __init__(self, tokenizer: Any) -> None:

@@ -18,6 +18,8 @@ _TEXTS = (*_FRAMES, *_FRAMES.values(), "separator", "meta_instruction", "model_n
 
 @dataclass(frozen=True)
 class TemplateOverride:
+    """A chat template that replaces the checkpoint's own."""
+
     jinja: str | None = None
     texts: dict[str, str] = field(default_factory=dict)  # LMDeploy's fields
     stops: tuple[str, ...] = ()

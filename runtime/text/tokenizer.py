@@ -21,6 +21,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for a
 
 
 class Tokenizer:
+    """Encodes text and conversations, and decodes tokens."""
+
     def __init__(self, definition: bytes, config: TextConfig) -> None:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
@@ -51,7 +53,7 @@ class Tokenizer:
         return found
 
     def encode(self, text: str, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
-        """Text far too long for `limit` tokens is refused without the work."""
+        """The token ids of a text. One that is far too long for `limit` tokens is refused without being encoded."""
         self._check(text, limit)
         return encode(self._tokenizer, text, add_special_tokens)
 
@@ -62,7 +64,10 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
         limit: int | None = None,
     ) -> list[int]:
-        """Only the template and `Markup` can write control tokens. The template writes the start token itself."""
+        """The token ids of a conversation.
+
+        Only the template and `Markup` can write control tokens, the start token too.
+        """
         template, controls = self.template, self._controls
         try:
             plain, escaped = plain_messages(messages, controls.escape), controls.escape(variables or {})

@@ -25,6 +25,8 @@ from lmkiln.plugins.ascend import atc
 
 
 class Assembly:
+    """Lowers a rank's graph to a program: a list of graphs and collectives for each route."""
+
     def __init__(self, source: ir.Graph, job: LoweringJob, routes: Sequence[str]) -> None:
         self.weights = Weights(job.key.dtype)
         self._source = source

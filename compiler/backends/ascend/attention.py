@@ -55,7 +55,7 @@ class Step:
         return Mask(self.op.input(ascend.CAUSAL_MASK, "bool", (ascend.MASK_SIZE,) * 2), is_triangle=True)
 
     def _outside(self, window: int) -> Tensor:
-        """CANN has a banded mode, but ignores it for a single query. So a window is always spelt out as a mask."""
+        """The sliding window's mask. CANN has a banded mode, but ignores it for a single query."""
         op, (sequences, queries) = self.op, self._batch
         own = op.reshape(self.positions, sequences, 1, queries, 1)
         keys = op.input(ascend.KEY_POSITIONS, "int32", ("keys",))

@@ -14,7 +14,7 @@ Kind = tuple[str, Shape]  # a dtype and a shape
 
 
 class Builder:
-    """Asking twice for the same operator on the same inputs gives one node, so layers share their angles and masks.
+    """Builds one graph, with common subexpressions merged, so that layers share their angles and masks.
 
     Nodes are named by their place, so parts of a model that differ only in their weights give the same graph.
     """
@@ -56,14 +56,14 @@ class Builder:
         return self.add(kind, {"x": x}, {"y": (x.dtype, x.shape)}, **attributes)[0]
 
     def binary(self, kind: str, x1: Tensor, x2: Tensor, dtype: str | None = None) -> Tensor:
-        """The two are broadcast."""
+        """An elementwise operator on two inputs, which are broadcast."""
         rank = max(len(x1.shape), len(x2.shape))
         first, second = ((1,) * (rank - len(x.shape)) + x.shape for x in (x1, x2))
         shape = tuple(b if a == 1 else a for a, b in zip(first, second, strict=True))
         return self.add(kind, {"x1": x1, "x2": x2}, {"y": (dtype or x1.dtype, shape)})[0]
 
     def reshape(self, x: Tensor, *shape: Any) -> Tensor:
-        """One size may be a name. It takes whatever the others leave."""
+        """Reshapes x. One size may be symbolic, and takes whatever the others leave."""
         if shape == x.shape:
             return x
         sizes = self.constant([size if isinstance(size, int) else -1 for size in shape])
@@ -74,7 +74,7 @@ class Builder:
         return self.add("Transpose", {"x": x, "perm": self.constant(axes)}, {"y": (x.dtype, shape)})[0]
 
     def pad(self, x: Tensor, axis: int, before: int, after: int) -> Tensor:
-        """With zeros."""
+        """Pads with zeros."""
         if not before + after:
             return x
         paddings = self.constant([[before, after] if other == axis else [0, 0] for other in range(len(x.shape))])
@@ -88,7 +88,7 @@ class Builder:
         return self.add("GatherV2", inputs, {"y": (x.dtype, shape)}, **flags)[0]
 
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
-        """Along the columns of a matrix."""
+        """Splits a matrix by columns."""
         inputs = {"x": x, "size_splits": self.constant(widths), "split_dim": self.constant(1)}
         outputs = {f"y{index}": (x.dtype, (x.shape[0], width)) for index, width in enumerate(widths)}
         return self.add("SplitV", inputs, outputs, num_split=len(widths))
@@ -100,7 +100,7 @@ class Builder:
         return self.add("Slice", inputs, {"y": (x.dtype, (x.shape[0], count))})[0]
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        """Along the columns of matrices."""
+        """Joins matrices by columns."""
         first = parts[0]
         if len(parts) == 1:
             return first

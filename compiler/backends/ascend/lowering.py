@@ -30,6 +30,8 @@ def shares_of(gather: ir.Node, dtype: str) -> Port:
 
 
 class Lowering:
+    """Lowers the nodes between two collectives."""
+
     def __init__(self, nodes: Sequence[ir.Node], weights: Weights, route: str, context: int) -> None:
         self.op = Operators()
         self._weights = weights

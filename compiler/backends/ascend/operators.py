@@ -31,6 +31,8 @@ class Mask(NamedTuple):
 
 
 class Operators(Builder):
+    """A graph builder that also has the fused operators."""
+
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """The weight is [outputs, inputs]."""
         inputs = {"x1": x, "x2": weight, "bias": bias, "offset_w": None}

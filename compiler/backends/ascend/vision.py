@@ -11,7 +11,7 @@ from lmkiln.compiler.ir.ops.base import Shape
 
 
 def lower_vision_op(op: Operators, kind: ops.Op, inputs: Sequence[Tensor], shape: Shape) -> Tensor | None:
-    """None for any other op. `shape` is the output's."""
+    """Lowers a vision op, or gives None for any other op. `shape` is the output's."""
     x, *others = inputs
     match kind:
         case ops.Splice():

@@ -14,6 +14,8 @@ from lmkiln.compiler.ir.ops.base import Shape
 
 
 class Weights:
+    """Declares each weight as a graph input, and collects the plan's bindings."""
+
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
         self.bindings: dict[str, Binding] = {}

@@ -47,7 +47,10 @@ def check_kernel_limits(graph: ir.Graph, key: PlanKey) -> None:
 
 
 def _only_gives_logits(value: ir.Value) -> bool:
-    """No kernel of ours reads those, so they may have any width."""
+    """Whether the value is the logits, or a rank's part of them.
+
+    No kernel of ours reads those, so any width will do.
+    """
     return value.is_graph_output() or all(
         isinstance(op_of(node), ops.AllGather) and node.outputs[0].is_graph_output() for node in value.consumers()
     )
@@ -73,7 +76,7 @@ def kernel_caches(graph: ir.Graph) -> dict[str, Cache]:
 
 
 def gemm_shape(node: ir.Node) -> GemmShape | None:
-    """For a quantised linear, gated or not."""
+    """The GEMM of a quantised linear, gated or not. None for any other node."""
     op, gate = op_of(node), None
     if isinstance(op, ops.GatedLinear):
         gate, op = op.glu.function, op.linear

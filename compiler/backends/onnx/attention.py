@@ -21,7 +21,7 @@ def gathered_attention(
     page_table: ir.Value,
     spec: AttentionSpec,
 ) -> ir.Value:
-    """In float32."""
+    """Causal attention over the gathered history and the step's own tokens, in float32."""
     op, kv_heads, head_dim, group = cache.op, spec.kv_heads, spec.head_dim, spec.group
     sequences = op.size(page_table, 0)
 

@@ -18,6 +18,8 @@ _MICROSOFT = "com.microsoft"
 
 
 class OnnxLowering(StandardLowering):
+    """The standard lowering, with ONNX Runtime's quantised products and with collectives."""
+
     def run(self) -> ir.Graph:
         """The executor cuts the model at its collectives, and passes on the values whose types are declared."""
         graph = super().run()

@@ -10,7 +10,7 @@ ONNX_OPSET = 21
 
 
 class OnnxBuilder:
-    """Asking twice for the same op on the same inputs gives one node, so layers share their masks and angles."""
+    """Builds one graph, with common subexpressions merged, so that layers share their masks and angles."""
 
     def __init__(self, name: str, opsets: dict[str, int]) -> None:
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": ONNX_OPSET, **opsets}, name=name)

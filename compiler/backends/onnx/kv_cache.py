@@ -17,11 +17,11 @@ FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 Product = Callable[[ir.Value, ir.Value], ir.Value]
 
-_GRIDS = ".grids"
+_PARAMS = ".grids"  # ends the name of the pool of offsets and steps
 
 
 class FloatCache:
-    """Everything that it takes and gives is float32."""
+    """A 16-bit cache. Its methods take and give float32."""
 
     def __init__(self, op: OnnxBuilder, name: str, shape: Cache, page_size: int, dtype: ir.DataType) -> None:
         self.op, self.name, self.shape, self.page_size, self.dtype = op, name, shape, page_size, dtype
@@ -53,7 +53,7 @@ class FloatCache:
 
 
 class Int8Cache(FloatCache):
-    """Two pools: bytes less 128 as int8, since TensorRT gathers no uint8, and each row's offset and step."""
+    """An int8 cache in two pools: the codes less 128 (TensorRT gathers no uint8), and each row's offset and step."""
 
     bits = 8
 
@@ -64,20 +64,20 @@ class Int8Cache(FloatCache):
         op, levels = self.op, self._number(2**self.bits - 1)
         low, high = op("ReduceMin", rows, [-1]), op("ReduceMax", rows, [-1])
         step = op("Max", op("Div", op("Sub", high, low), levels), self._number(SMALLEST_STEP))
-        grids = op("Cast", op("Concat", low, step, axis=-1), to=FLOAT16)
-        offset, step = op.split(op("Cast", grids, to=FLOAT), [1, 1])
+        params = op("Cast", op("Concat", low, step, axis=-1), to=FLOAT16)
+        offset, step = op.split(op("Cast", params, to=FLOAT), [1, 1])
         codes = op("Clip", op("Round", op("Div", op("Sub", rows, offset), step)), self._number(0), levels)
 
         width = self.shape.head_dim * self.bits // 8
         stored = op("Cast", op("Sub", self._pack(codes), self._number(128)), to=ir.DataType.INT8)
         self._add_pool(self.name, replace(self.shape, head_dim=width, dtype="int8"), stored, ir.DataType.INT8)
-        self._add_pool(self.name + _GRIDS, replace(self.shape, head_dim=2, dtype="float16"), grids, FLOAT16)
+        self._add_pool(self.name + _PARAMS, replace(self.shape, head_dim=2, dtype="float16"), params, FLOAT16)
         return op("Add", offset, op("Mul", step, codes))
 
     def read(self, slabs: ir.Value) -> ir.Value:
         op = self.op
         codes = self._unpack(op("Add", self._gather(self.name, slabs), self._number(128)))
-        offset, step = op.split(self._gather(self.name + _GRIDS, slabs), [1, 1])
+        offset, step = op.split(self._gather(self.name + _PARAMS, slabs), [1, 1])
         return op("Add", offset, op("Mul", step, codes))
 
     def _pack(self, codes: ir.Value) -> ir.Value:
@@ -91,7 +91,7 @@ class Int8Cache(FloatCache):
 
 
 class Int4Cache(Int8Cache):
-    """A head's first half is in the low nibbles. Packing is arithmetic, as TensorRT has no shifts."""
+    """An int4 cache, with a head's first half in the low nibbles. Packing is arithmetic, as TensorRT has no shifts."""
 
     bits = 4
 

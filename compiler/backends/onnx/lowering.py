@@ -29,6 +29,8 @@ _PROBE_ROWS = (1, 5)  # libraries have one path for a single row, and another fo
 
 
 class StandardLowering(ABC):
+    """Lowers a graph to standard ONNX ops. `onnx` and `tensorrt` subclass it."""
+
     def __init__(self, source: ir.Graph, key: PlanKey, page_size: int, opsets: dict[str, int]) -> None:
         self.source = source
         self.key = key
@@ -104,7 +106,7 @@ class StandardLowering(ABC):
         raise CheckError(f"The plan {self.key} has no int8 product. This is a fault in lmkiln.")
 
     def attention_product(self, a: ir.Value, b: ir.Value) -> ir.Value:
-        """In float32, because scores can overflow float16."""
+        """A matrix product within attention. It is float32, because scores can overflow float16."""
         return self.op("MatMul", a, b)
 
     def dequantised_linear(self, kind: ops.Linear, sources: Sequence[ir.Value]) -> ir.Value:
@@ -155,7 +157,7 @@ class StandardLowering(ABC):
         return [lowered]
 
     def _scaled(self, x: ir.Value, factor: float) -> ir.Value:
-        """In float32, which holds the factor exactly."""
+        """x * factor, computed in float32, which holds the factor exactly."""
         return x if factor == 1 else self.narrow(self.op("Mul", self.widen(x), self.op.constant(factor, FLOAT)))
 
     def _glu(self, gate: ir.Value, up: ir.Value, function: str) -> ir.Value:

@@ -15,7 +15,7 @@ FLOAT = ir.DataType.FLOAT
 def lower_vision_op(
     op: OnnxBuilder, kind: ops.Op, inputs: Sequence[ir.Value], shapes: Sequence[Shape], dtype: ir.DataType
 ) -> ir.Value | None:
-    """None for any other op. `shapes` are the inputs', and `dtype` is the plan's."""
+    """Lowers a vision op, or gives None for any other op. `shapes` are the inputs', and `dtype` is the plan's."""
     (x, *others), width = inputs, shapes[0][-1]
     match kind:
         case ops.Splice():
@@ -46,7 +46,7 @@ def lower_vision_op(
 def _attention(
     op: OnnxBuilder, kind: ops.TileAttention, qkv: Sequence[ir.Value], width: int, dtype: ir.DataType
 ) -> ir.Value:
-    """In the plan's own type, which is the form that TensorRT fuses. Scaling q first keeps the scores small."""
+    """Attention in the plan's own type, the form that TensorRT fuses. Scaling q first keeps the scores small."""
     head_dim = width // kind.heads
     q, k, v = (op("Reshape", x, [-1, kind.length, kind.heads, head_dim]) for x in qkv)
     q = op("Mul", op("Transpose", q, perm=[0, 2, 1, 3]), op.cast(op.constant(head_dim**-0.5, FLOAT), FLOAT, dtype))

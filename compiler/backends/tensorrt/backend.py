@@ -79,7 +79,7 @@ def _ranges(plan: Plan, job: LoweringJob) -> dict[str, tuple[int, int, int]]:
 
 
 def _max_pages(lowering: StandardLowering) -> int | None:
-    """None for a graph with no cache."""
+    """The most pages that TensorRT's limit on a tensor's size allows. None for a graph with no cache."""
     sizes = [2 * cache.kv_heads * lowering.page_size * cache.head_dim for cache in lowering.caches.values()]
     return _MAX_ELEMENTS // max(sizes) if sizes else None
 
@@ -92,7 +92,7 @@ def _build(
     plugin_nodes: tuple[str, ...] = (),
     kernels: str = "",
 ) -> tuple[bytes, dict[str, str]]:
-    """`done` is the job's progress so far."""
+    """Builds the engine, and returns it with the library's version. `done` is the job's progress so far."""
     library = _library(job.key)
     shapes = {
         name_of(value): tuple(zip(*(ranges.get(size, (size,) * 3) for size in shape_of(value)), strict=True))

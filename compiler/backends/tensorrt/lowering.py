@@ -36,7 +36,10 @@ _TYPE_NAMES = {
 
 
 class PluginLowering(StandardLowering):
-    """Weights are inputs, so the engine is built from shapes alone."""
+    """Lowers quantised linears and attention to our plugins.
+
+    Weights are inputs, so the engine builds from shapes alone.
+    """
 
     def __init__(self, source: ir.Graph, key: PlanKey, tune: bool = False) -> None:
         super().__init__(source, key, PAGE_SIZE, {spec.NAMESPACE: 1})
@@ -104,7 +107,7 @@ class PluginLowering(StandardLowering):
 
 
 class PluginFreeLowering(StandardLowering):
-    """Weights are constants, so the engine needs nothing of ours."""
+    """Lowers to standard layers. Weights are constants, so the engine needs nothing of ours."""
 
     def __init__(self, source: ir.Graph, key: PlanKey) -> None:
         super().__init__(source, key, lowering.PAGE_SIZE, {})
@@ -146,7 +149,7 @@ class PluginFreeLowering(StandardLowering):
 
 
 class TuringLowering(PluginFreeLowering):
-    """On sm_75, TensorRT-RTX has neither INT4 nor float32 products, so all of them are float16."""
+    """The plugin-free form for sm_75, where TensorRT-RTX has neither INT4 nor float32 products, and all are float16."""
 
     def attention_product(self, a: ir.Value, b: ir.Value) -> ir.Value:
         return self.widen(self.op("MatMul", self.narrow(a), self.narrow(b)))

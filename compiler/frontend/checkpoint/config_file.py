@@ -34,7 +34,7 @@ def read_config(folder: ModelFolder) -> dict[str, Any]:
 
 
 def _is_early_awq(folder: ModelFolder) -> bool:
-    """A wrong guess cannot pass, because no other layout or group size gives the same shapes."""
+    """Whether it is an AWQ checkpoint that declares nothing. No other layout or group size gives the same shapes."""
     if folder.revision is None:
         with contextlib.suppress(UsageError):  # faults in the weights are reported where weights are wanted
             suffixes = {name.rpartition(".")[2] for name in StoredTensors(folder.path).names}

@@ -15,7 +15,7 @@ INDEX_SUFFIX = ".index.json"
 
 
 def is_present(path: Path) -> bool:
-    """A broken link counts, so that it is reported rather than taken for a file that the model does without."""
+    """Whether the file is there. A broken link counts, so that it is reported and not taken for an optional file."""
     return path.is_symlink() or path.exists()
 
 
@@ -34,7 +34,7 @@ def require_content(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
-    """In UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. CRLF becomes LF."""
+    """Reads UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. CRLF becomes LF."""
     require_content(path)
     content = path.read_bytes()
     try:
@@ -59,7 +59,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def weight_names(folder: Path, files: Collection[str], model: str) -> list[str]:
-    """Chooses among a model's `files`, of which only an index need be in `folder` yet."""
+    """The weight files among a model's `files`. Only the index, if there is one, need be in `folder` yet."""
     for pattern in _WEIGHT_PATTERNS:
         whole, indexes = fnmatch.filter(files, pattern), fnmatch.filter(files, pattern + INDEX_SUFFIX)
         if len(whole) == 1:

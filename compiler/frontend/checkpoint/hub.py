@@ -31,12 +31,17 @@ _SETTINGS = [
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """A model's local folder, which for a model on the hub is its snapshot."""
+
     path: Path
     name: str
     revision: str | None  # the commit, for a model from the hub
 
     def fetch_weights(self) -> None:
-        """A step of its own, so that an unsupported model is refused before gigabytes arrive."""
+        """Downloads the weights.
+
+        It is a step of its own, so that an unsupported model is refused before gigabytes arrive.
+        """
         if self.revision is None or self._holds_weights():
             return
         with hub_failures(self.name, self.revision):
@@ -46,7 +51,7 @@ class ModelFolder:
         complete(self.path, self.name, {name: sizes.get(name, 0) for name in names})
 
     def settings_files(self) -> list[Path]:
-        """All that a compile reads, but for the weights."""
+        """Every file that a compile reads, but for the weights."""
         return sorted({path for pattern in _SETTINGS for path in self.path.glob(pattern) if path.is_file()})
 
     def _holds_weights(self) -> bool:
@@ -57,7 +62,7 @@ class ModelFolder:
 
 
 def find_model(model: str, revision: str | None = None) -> ModelFolder:
-    """`revision` is a branch, tag or commit on the hub. The model's name may also end in it, after an @."""
+    """Locates a model. `revision` is a branch, tag or commit on the hub, which may also follow the name after an @."""
     path = Path(model).expanduser()
     if path.is_dir():
         if revision is not None:

@@ -26,6 +26,8 @@ _ONES = 0x11111111
 
 @dataclass(frozen=True)
 class Int4Importer(ABC):
+    """Reads a linear in one of the packed 4-bit layouts."""
+
     group_size: int | None  # None for one group per output
     symmetric: bool = False
     act_order: bool = False

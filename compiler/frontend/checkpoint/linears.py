@@ -14,6 +14,8 @@ from lmkiln.errors import UsageError
 
 @dataclass(frozen=True)
 class LazyLinear:
+    """A linear's op and operands, which are read only when they are needed."""
+
     op: Linear
     operands: Mapping[str, Lazy]  # the op's inputs after the first. Each has a row per output.
     order: Tensor | None = None  # column i of the weight multiplies input order[i]
@@ -43,10 +45,10 @@ def stacked(parts: Sequence[LazyLinear]) -> Sequence[LazyLinear]:
 
 
 def int4_linear(module: str, codes: Lazy, scales: Lazy, zeros: Lazy, groups: Tensor) -> LazyLinear:
-    """From the parts of a 4-bit weight whose input k lies in any group, `groups[k]`.
+    """A 4-bit linear, from the parts of a weight whose input k lies in any group, `groups[k]` (GPTQ's act-order).
 
-    Inputs are sorted by group, and groups are cut to a size that the kernels take by repeating their scales and
-    zeros. Neither step changes a weight.
+    Inputs are sorted by group, and groups are cut to a size that the kernels take by repeating their scales and zeros.
+    Neither step changes a weight.
     """
     ascending, order = groups.sort(stable=True)
     size = next((size for size in GROUP_SIZES if _in_runs(ascending, size)), None)

@@ -34,7 +34,10 @@ class Checkpoint(Protocol):
 
 
 class StoredCheckpoint:
-    """The tensors show which linears are quantised, because tools leave some in float without listing them."""
+    """A checkpoint on disk.
+
+    Its tensors decide which linears are quantised, since tools leave some in float unlisted.
+    """
 
     def __init__(
         self, folder: Path, quant_config: QuantConfig | None, rename: Callable[[str], str | None] = str
@@ -75,7 +78,7 @@ class StoredCheckpoint:
 
 
 class RandomCheckpoint:
-    """Weights for any config, scaled so that activations stay near one."""
+    """Seeded random weights for any config, scaled so that activations stay near one."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device, quant_config: QuantConfig | None = None) -> None:
         self._dtype = dtype

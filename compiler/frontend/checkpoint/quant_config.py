@@ -1,4 +1,4 @@
-"""A checkpoint's account of how it was quantised, reduced to a format for each linear."""
+"""Parses a checkpoint's `quantization_config` into an importer for each linear."""
 
 import logging
 import re
@@ -32,6 +32,8 @@ _DYNAMIC_ACTIVATIONS = "The checkpoint's activation scales go unused: lmkiln sca
 
 @dataclass(frozen=True)
 class QuantConfig:
+    """A checkpoint's quantisation method, and which importer reads each module."""
+
     method: str
     rules: tuple[Rule, ...]  # the first that matches holds
 

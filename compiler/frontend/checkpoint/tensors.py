@@ -55,6 +55,8 @@ class Lazy(NamedTuple):
 
 
 class StoredTensors:
+    """Every tensor of a checkpoint. It tracks those that are claimed, so that none is silently left out."""
+
     def __init__(self, folder: Path, rename: Callable[[str], str | None] = str) -> None:
         self._stored: dict[str, Lazy] = {}
         for path in weight_files(folder):
@@ -126,7 +128,7 @@ def _read_pickle(path: Path) -> dict[str, Lazy]:
         content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
         raise UsageError(
-            f"{path} is damaged, or holds objects other than tensors. Those could run code, so lmkiln leaves it shut."
+            f"{path} is damaged, or holds objects other than tensors. Those could run code, so lmkiln does not load it."
         ) from error
     except Exception as error:  # a damaged pickle can fail in any way
         raise _damaged(path, error) from error

@@ -1,4 +1,4 @@
-"""`config.json`, reduced to what decides the maths."""
+"""Parses `config.json` into a family and its decoder's specs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +28,7 @@ class ModelConfig:
 
 
 def parse_config(values: dict[str, Any], session_len: int | None = None) -> ModelConfig:
-    """`session_len` is the context that is wanted. With LongRoPE it chooses between two rotary embeddings."""
+    """Parses a text model's config. `session_len` is the wanted context, which chooses LongRoPE's factors."""
     name = _family_name(values)
     config = Fields({**FAMILIES[name].defaults, **values, SESSION_LEN: session_len})
     return ModelConfig(name, FAMILIES[name].describe(config), checkpoint_dtype(config), _quant_config(config))

@@ -35,7 +35,7 @@ def llama_decoder(
     rope: Callable[[Fields, int, str], Rope] = read_rope,
     activation_key: str = "hidden_act",
 ) -> DecoderSpec:
-    """`biases` says which linears have one.
+    """The specs of a Llama-like decoder. `biases` says which linears have one.
 
     `sliding` says which layers have a sliding window, unless `layer_types` lists them; it is None for a model with no
     windows. `rope` gives the rotary embedding for a head size and a layer type.

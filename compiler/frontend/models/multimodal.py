@@ -45,7 +45,7 @@ def language_config(config: Fields, key: str) -> dict[str, Any]:
 
 
 def text_config(config: Fields, default_type: str) -> dict[str, Any]:
-    """The same in transformers' own layout, where the outer config decides whether the head is the embedding."""
+    """The decoder's config under `text_config`. The outer config decides whether the head is tied to the embedding."""
     language = {"model_type": default_type, "tie_word_embeddings": True} | language_config(config, "text_config")
     if "tie_word_embeddings" in config.values:
         language["tie_word_embeddings"] = config.flag("tie_word_embeddings")

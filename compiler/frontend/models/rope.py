@@ -1,4 +1,4 @@
-"""The rotary embedding, from any spelling of the config."""
+"""Reads the rotary embedding (RoPE) and its scaling from a config, in its old and new spellings."""
 
 import logging
 import math
@@ -23,14 +23,14 @@ class Rope(NamedTuple):
 
 
 def read_rope(config: Fields, head_dim: int, layer_type: str = FULL) -> Rope:
-    """For a family whose layers all rotate whole heads, and rotate them alike."""
+    """The RoPE of a family whose layers all rotate whole heads, and rotate them alike."""
     settings = _rope_settings(config)
     settings.require_default("partial_rotary_factor", 1)
     return _make_rope(settings, head_dim)
 
 
 def read_partial_rope(config: Fields, head_dim: int, layer_type: str = FULL) -> Rope:
-    """For a family that rotates only the share of each head that `partial_rotary_factor` gives."""
+    """The RoPE of a family that rotates only the share of each head that `partial_rotary_factor` gives."""
     settings = _rope_settings(config)
     width = int(head_dim * settings.number("partial_rotary_factor", 1))
     if width % 2 or not 0 < width <= head_dim:
@@ -39,7 +39,7 @@ def read_partial_rope(config: Fields, head_dim: int, layer_type: str = FULL) -> 
 
 
 def read_rope_by_layer_type(config: Fields, head_dim: int, layer_type: str) -> Rope:
-    """As Gemma has it. In older configs `rope_theta` and `rope_scaling` are those of the full-attention layers only."""
+    """Gemma's RoPE. In older configs, `rope_theta` and `rope_scaling` belong to the full-attention layers only."""
     if not set(config.section("rope_parameters")) <= {FULL, SLIDING}:
         raise config.unimplemented("rope_parameters")
     own = config.within("rope_parameters").section(layer_type)
@@ -51,7 +51,7 @@ def read_rope_by_layer_type(config: Fields, head_dim: int, layer_type: str) -> R
 
 
 def _make_rope(rope: Fields, width: int) -> Rope:
-    """From `_rope_settings`, for that many rotating columns."""
+    """The frequencies of `width` rotating columns, with the scaling that `_rope_settings` found."""
     rope.require_default("rope_type", "default", "linear", "llama3", "yarn", "longrope", "dynamic")
     rope.require_default("rope_interleaved", False)
     context = rope.count("max_position_embeddings")
@@ -76,7 +76,7 @@ def _make_rope(rope: Fields, width: int) -> Rope:
             return _longrope(rope, frequencies, context)
         case "dynamic":
             log.warning(
-                "Dynamic RoPE scaling starts past max_position_embeddings, where it would outdate the cached keys. "
+                "Dynamic RoPE scaling starts past max_position_embeddings, where it would invalidate the cached keys. "
                 "The context is capped there, at %d tokens.",
                 context,
             )
@@ -94,9 +94,10 @@ def _rope_settings(config: Fields) -> Fields:
 
 
 def _longrope(rope: Fields, frequencies: Tensor, context: int) -> Rope:
-    """transformers changes from the short factors to the long ones as a sequence outgrows the original context.
+    """LongRoPE, with one set of factors for the whole artifact, which the wanted context chooses.
 
-    That would outdate every cached key, so an artifact has one set, which the context that is wanted chooses.
+    transformers changes from the short factors to the long ones as a sequence outgrows the original context. That would
+    invalidate every cached key.
     """
     original = rope.count(_ORIGINAL, context, least=2)
     stretch = max(rope.number("factor", context / original), 1)
@@ -121,7 +122,7 @@ def _longrope(rope: Fields, frequencies: Tensor, context: int) -> Rope:
 
 
 def _blend(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:
-    """Slow waves are stretched, fast ones kept, and those between are blended."""
+    """Interpolates the low frequencies by `factor`, keeps the high ones, and blends those between."""
     return torch.lerp(frequencies / factor, frequencies, kept.clamp(0, 1))
 
 

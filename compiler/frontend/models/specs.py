@@ -29,6 +29,8 @@ class LayerSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
+    """A whole decoder: its layers, its sizes, and how its checkpoint stores the weights."""
+
     layers: tuple[LayerSpec, ...]
     hidden: int
     vocabulary: int

@@ -27,7 +27,7 @@ _TRIALS = (
 
 
 def convert(path: Path, settings: Fields, added: Mapping[int, AddedToken]) -> tokenizers.Tokenizer:
-    """An added token may take the id of a piece, as InternLM2's chat markers do. The caller adds them."""
+    """The equivalent tokenizer, without added tokens. Those may take a piece's id, as InternLM2's chat markers do."""
     require_content(path)
     try:
         proto = ModelProto.FromString(path.read_bytes())

@@ -60,7 +60,7 @@ class Attention(Composite):
         return apply(PagedAttention(spec), q, k, v, cache, positions, query_starts, page_table)
 
     def shard_for(self, inputs: Shapes, degree: int, wanted: Columns | None) -> list[ShardedOp]:
-        """By heads. A KV head is repeated on each rank that has one of its query heads."""
+        """Splits by heads. A KV head is replicated on each rank that has one of its query heads."""
         spec, (q_width, k_width, _), shards = self.spec, self.spec.widths, []
         for share in share_heads(spec.heads, spec.kv_heads, degree):
             queries, keys = spans_of(share.queries, spec.head_dim), spans_of(share.kv_heads, spec.head_dim)

@@ -39,6 +39,8 @@ class ShardedOp:
 
 
 class Op:
+    """An operation of the IR. A subclass is registered under its own name, which stored graphs use."""
+
     by_name: ClassVar[dict[str, type["Op"]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -70,15 +72,21 @@ class Op:
     # Tensor parallelism. An op for which neither rule gives shards runs whole on every rank.
 
     def shard_for(self, inputs: Shapes, degree: int, wanted: Columns | None) -> list[ShardedOp] | None:
-        """Asked first, from the last op back. `wanted` is how its consumer has split its output, if it has."""
+        """Splits the op to give the output columns that its consumer wants.
+
+        This rule is tried first, from the last op back.
+        """
         return None
 
     def shard_from(self, inputs: Shapes, degree: int, given: Columns | None) -> list[ShardedOp] | None:
-        """Asked of the remaining ops, from the first on. `given` is how its first input is split, if it is."""
+        """Splits the op to follow the columns of its first input.
+
+        This rule is tried for the rest, from the first op on.
+        """
         return None
 
     def shard_limit(self, inputs: Shapes) -> tuple[int, str] | None:
-        """How many things its rules share out, and their name. No more ranks than that can share it."""
+        """The most ranks that can share it, and the name of what they share out, such as heads."""
         return None
 
 

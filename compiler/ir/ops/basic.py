@@ -138,7 +138,7 @@ class GLU(Op):
         return ((F.silu(gate) if self.function == "silu" else F.gelu(gate, approximate="tanh")) * up,)
 
     def shard_for(self, inputs: Shapes, degree: int, wanted: Columns | None) -> list[ShardedOp]:
-        """By columns, at places where the row-parallel linear after it can split its quantisation groups."""
+        """Splits by columns, where the row-parallel linear after it can split its quantisation groups."""
         width = inputs[0][1] // 2
         return [
             ShardedOp(self, {0: Slice(1, (span, *shifted([span], width)))}, (span,))

@@ -2,7 +2,7 @@
 // The grid is (KV_HEADS * HEAD_BLOCKS, sequences, splits).
 //
 // The query heads of a group are the rows of one tensor-core tile, so a KV head is read once for all of them. The
-// context is divided among up to `splits` blocks by pages, and among a block's warps by slices.
+// context is divided (split-KV) among up to `splits` blocks by pages, and among a block's warps by slices.
 #pragma once
 #include "attention/flash.cuh"
 
@@ -131,7 +131,8 @@ struct AttentionDecode : Flash<Config> {
     start_next_kernel();
 
     const int position = positions[sequence], start = window_start(position) / PAGE * PAGE;
-    const int share = PAGE * ceil_div((position - start) / PAGE + 1, gridDim.z), splits = (position - start) / share + 1;
+    const int share = PAGE * ceil_div((position - start) / PAGE + 1, gridDim.z);
+    const int splits = (position - start) / share + 1;
     if (blockIdx.z >= splits) return;
     const int block_key = start + blockIdx.z * share;
     const int first_key = block_key + warp * SLICE, end_key = min(block_key + share, position + 1);
@@ -161,8 +162,8 @@ struct AttentionDecode : Flash<Config> {
     if (brings_new_token) {
       key.load(qkv[sequence].k[kv_head]), value.load(qkv[sequence].v[kv_head]);
       rotation.apply(key, k_factors);
-      Base::template store_row<ATTEND_IN_BF16>(key, shared.new_key, shared.new_key.grid);
-      Base::template store_row<BFLOAT16>(value, shared.new_value, shared.new_value.grid);
+      Base::template store_row<ATTEND_IN_BF16>(key, shared.new_key, shared.new_key.params);
+      Base::template store_row<BFLOAT16>(value, shared.new_value, shared.new_value.params);
     }
     UNROLL for (int i = 0; i < WARP_HEADS; ++i)
       if (const int head = i * WARPS + warp; head < heads) {
@@ -172,8 +173,8 @@ struct AttentionDecode : Flash<Config> {
     __syncthreads();
     if (brings_new_token && head_block == 0) {
       Slab &keys = last_page.keys[kv_head], &values = last_page.values[kv_head];
-      copy_row(keys.rows()[position % PAGE], keys.grids()[position % PAGE], shared.new_key);
-      copy_row(values.rows()[position % PAGE], values.grids()[position % PAGE], shared.new_value);
+      copy_row(keys.rows()[position % PAGE], keys.params()[position % PAGE], shared.new_key);
+      copy_row(values.rows()[position % PAGE], values.params()[position % PAGE], shared.new_value);
     }
 
     Decoding attention;
@@ -183,12 +184,13 @@ struct AttentionDecode : Flash<Config> {
       __syncwarp();
       const bool last = position - at < SLICE;
       if (last) {  // the new token joins its slice here, sparing a trip through the cache
-        copy_row(stage.keys[position - at], stage.keys[position - at].grid, shared.new_key);
-        copy_row(stage.values[position - at], stage.values[position - at].grid, shared.new_value);
+        copy_row(stage.keys[position - at], stage.keys[position - at].params, shared.new_key);
+        copy_row(stage.values[position - at], stage.values[position - at].params, shared.new_value);
         __syncwarp();
       }
       const auto visible = [&](int, int) { return position - at + 1; };
-      attention.template attend<SLICE>(shared.queries, stage.keys, stage.values, last || at < window_start(position), visible);
+      const bool masked = last || at < window_start(position);
+      attention.template attend<SLICE>(shared.queries, stage.keys, stage.values, masked, visible);
       __syncwarp();
       copy_slice(stage, at + STAGES * WARPS * SLICE);
       slot = slot + 1 == STAGES ? 0 : slot + 1;

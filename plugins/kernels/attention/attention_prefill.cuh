@@ -29,8 +29,9 @@ struct AttentionPrefill : Prefill<Config> {
     const auto copy_round = [&](int key) {
       if (key < block_keys) {
         Page& page = cache[page_table[share.sequence * table_width + key / PAGE]];
-        Base::template copy_rows<KEYS, THREADS>(shared.keys[key / KEYS % 2], page.keys[blockIdx.x], key % PAGE, block_keys - key);
-        Base::template copy_rows<KEYS, THREADS>(shared.values[key / KEYS % 2], page.values[blockIdx.x], key % PAGE, block_keys - key);
+        const int stage = key / KEYS % 2, present = block_keys - key;
+        Base::template copy_rows<KEYS, THREADS>(shared.keys[stage], page.keys[blockIdx.x], key % PAGE, present);
+        Base::template copy_rows<KEYS, THREADS>(shared.values[stage], page.values[blockIdx.x], key % PAGE, present);
       }
       commit_copies();
     };

@@ -1,8 +1,7 @@
-// What attention_prefill.cuh computes, on Hopper's `wgmma`.
-// A round has as many keys as a head has columns, so that
-// both of its products have the same shape.
+// Prefill attention on Hopper's `wgmma`; it computes what attention_prefill.cuh does.
+// A round has as many keys as a head has columns, so that both of its products have the same shape.
 //
-// One warpgroup feeds a ring with each round's keys, then its values. It also unpacks a quantised cache, once for the
+// A producer warpgroup fills a ring with each round's keys and values. It also unpacks a quantised cache, once for the
 // whole block. The other warpgroups hold 64 queries each in registers, and take one round's softmax while the tensor
 // cores add up the last round's values.
 #pragma once
@@ -14,7 +13,8 @@ struct AttentionWgmma : Prefill<Config> {
   using Base = Prefill<Config>;
   using Base::STAGES, Base::BLOCKS_PER_SM, Base::SHARED_BYTES, Base::HEAD_DIM, Base::QUANTISED, Base::ATTEND_IN_BF16,
       Base::PAGE, Base::FIELDS, Base::WARPS, Base::TILES, Base::KEYS, Base::WARP_ROWS;
-  using typename Base::Head, typename Base::QkvRow, typename Base::Slab, typename Base::Page, typename Base::Grids,
+  using typename Base::Head, typename Base::QkvRow, typename Base::Slab, typename Base::Page,
+      typename Base::Dequantiser,
       typename Base::SharedHead, typename Base::Share, typename Base::Accumulator;
 
   static constexpr int WARPGROUPS = WARPS / 4;
@@ -70,30 +70,30 @@ struct AttentionWgmma : Prefill<Config> {
       return stage.at(box, first_key + slot(i), FIELDS * vector() + field);
     }
 
-    // Codes, and their grid, wait in the first two of the vectors that they will fill. Slots from `present` on become
+    // Codes and params wait in the first two of the vectors that they will fill. Slots from `present` on become
     // zeros: they may hold anything, NaN too.
     INLINE void copy(Slab& slab, int present) {
       UNROLL for (int i = 0; i < SLOTS; ++i) {
         UNROLL for (int box = 0; box < BOXES; ++box)
           copy_async(&place(i, box, 0), &slab.rows()[slot(i)].vectors[ACROSS * box + vector()], slot(i) < present);
-        if (QUANTISED) copy_word_async(place(i, 0, 1).pairs, &slab.grids()[slot(i)], slot(i) < present);
+        if (QUANTISED) copy_word_async(place(i, 0, 1).pairs, &slab.params()[slot(i)], slot(i) < present);
       }
     }
 
     // A loader reads only what it copied itself, so it needs no barrier. Its reads all come first, to overlap.
     INLINE void unpack() {
       Vector codes[SLOTS][BOXES];
-      Grids grids[SLOTS];
+      Dequantiser dequantisers[SLOTS];
       UNROLL for (int i = 0; i < SLOTS; ++i) {
         UNROLL for (int box = 0; box < BOXES; ++box) codes[i][box] = place(i, box, 0);
-        const Pair grid = place(i, 0, 1).pairs[0];
-        grids[i].set(grid, grid);
+        const Pair params = place(i, 0, 1).pairs[0];
+        dequantisers[i].set(params, params);
       }
       UNROLL for (int i = 0; i < SLOTS; ++i)
         UNROLL for (int box = 0; box < BOXES; ++box)
           UNROLL for (int field = 0; field < FIELDS; ++field) {
             Vector columns;
-            UNROLL for (int j = 0; j < 4; ++j) columns.pairs[j] = grids[i].decode(codes[i][box].pairs[j], field);
+            UNROLL for (int j = 0; j < 4; ++j) columns.pairs[j] = dequantisers[i].decode(codes[i][box].pairs[j], field);
             place(i, box, field) = columns;
           }
     }
@@ -141,7 +141,8 @@ struct AttentionWgmma : Prefill<Config> {
     const auto take_softmax = [&](int round) {
       pin(scores);
       ring.mark_drained(2 * round);
-      if (const int key = first_key + round * KEYS; share.masks(key)) attention.mask(scores, 0, share.visible_from(key));
+      const int key = first_key + round * KEYS;
+      if (share.masks(key)) attention.mask(scores, 0, share.visible_from(key));
       UNROLL for (int half = 0; half < 2; ++half) decays[half] = attention.exponentiate(scores, 0, half);
       pin(scores);
     };

@@ -1,4 +1,4 @@
-// Normalises and turns each new token's keys, and writes them and its values to the cache. One block per token.
+// Normalises and rotates each new token's keys, and writes them and its values to the cache. One block per token.
 #pragma once
 #include "attention/kv_cache.cuh"
 
@@ -23,8 +23,8 @@ struct CacheStore : KvCache<Config> {
       SpreadHead key, value;
       key.load(qkv[token].k[head]), value.load(qkv[token].v[head]);
       rotation.apply(key, factors);
-      Base::template store_row<ATTEND_IN_BF16>(key, page.keys[head].rows()[slot], page.keys[head].grids()[slot]);
-      Base::template store_row<BFLOAT16>(value, page.values[head].rows()[slot], page.values[head].grids()[slot]);
+      Base::template store_row<ATTEND_IN_BF16>(key, page.keys[head].rows()[slot], page.keys[head].params()[slot]);
+      Base::template store_row<BFLOAT16>(value, page.values[head].rows()[slot], page.values[head].params()[slot]);
     }
   }
 };

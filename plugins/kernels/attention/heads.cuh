@@ -11,7 +11,7 @@ struct Heads : Config {
   static constexpr int HEAD_VECTORS = HEAD_DIM / 8;
 
   static constexpr bool QUANTISED = KV_BITS < 16;
-  static constexpr bool ATTEND_IN_BF16 = BFLOAT16 && !QUANTISED;  // a quantised cache unpacks to float16, as its grids are
+  static constexpr bool ATTEND_IN_BF16 = BFLOAT16 && !QUANTISED;  // a quantised cache unpacks to float16
 
   struct Head {
     Vector vectors[HEAD_VECTORS];
@@ -58,7 +58,7 @@ struct Heads : Config {
     }
   }
 
-  // The rotary angles of one position. Of each half of a head, the columns from ROTARY_COLUMNS on have a frequency of 0.
+  // The rotary angles of one position. In each half of a head, the columns from ROTARY_COLUMNS on do not rotate.
   struct Rotation {
     float2 cosines[SpreadHead::PER_LANE] = {}, sines[SpreadHead::PER_LANE] = {};
 

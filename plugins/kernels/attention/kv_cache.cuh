@@ -20,21 +20,21 @@ struct KvCache : Heads<Config> {
     Vector vectors[ROW_VECTORS];
   };
 
-  // One KV head's keys, or its values, in one page: the rows, then their grids if they have any.
+  // One KV head's keys, or its values, in one page: the rows, then their params if they are quantised.
   struct Slab {
     Vector vectors[PAGE * ROW_VECTORS + QUANTISED * PAGE / 4];
 
     INLINE Row* rows() { return reinterpret_cast<Row*>(vectors); }
-    INLINE Pair* grids() { return reinterpret_cast<Pair*>(vectors + PAGE * ROW_VECTORS); }
+    INLINE Pair* params() { return reinterpret_cast<Pair*>(vectors + PAGE * ROW_VECTORS); }
   };
 
   struct Page {
     Slab keys[KV_HEADS], values[KV_HEADS];
   };
 
-  // A row in shared memory. The grid's vector is also the padding with which `load_matrices` meets no bank twice.
+  // A row in shared memory. The params' vector is also the padding with which `load_matrices` meets no bank twice.
   struct SharedRow : Row {
-    Pair grid;  // the offset and the step, as float16
+    Pair params;  // the offset and the step, as float16
   };
 
   // Starts copying ROWS rows. Those from `present` on become zeros: a page's unused slots may hold anything, NaN too.
@@ -50,19 +50,19 @@ struct KvCache : Heads<Config> {
     }
     static_assert(ROWS <= THREADS);
     if (const int row = threadIdx.x % THREADS; QUANTISED && row < ROWS)
-      copy_word_async(&destination[row].grid, slab.grids() + slot + row, row < present);
+      copy_word_async(&destination[row].params, slab.params() + slot + row, row < present);
   }
 
   // The whole warp must call it.
-  static INLINE void copy_row(Row& row, Pair& grid, const SharedRow& source) {
+  static INLINE void copy_row(Row& row, Pair& params, const SharedRow& source) {
     const int lane = threadIdx.x % 32;
     if (lane < ROW_VECTORS) row.vectors[lane] = source.vectors[lane];
-    if (QUANTISED && lane == 0) grid = source.grid;
+    if (QUANTISED && lane == 0) params = source.params;
   }
 
   // Rounds a head whose scalars are bfloat16 if BF16. The whole warp must call it.
   template <bool BF16>
-  static INLINE void store_codes(const SpreadHead& head, Row& row, Pair& grid) {
+  static INLINE void store_codes(const SpreadHead& head, Row& row, Pair& params) {
     float top = -FLOAT_MAX, minus_bottom = -FLOAT_MAX, nan_unless_finite = 0;
     SpreadHead::for_each([&](int i, int) {
       UNROLL for (int half = 0; half < 2; ++half) {
@@ -94,17 +94,17 @@ struct KvCache : Heads<Config> {
       }
       if (word < 4 * ROW_VECTORS) row.vectors[word / 4].pairs[word % 4] = packed;
     }
-    if (threadIdx.x % 32 == 0) grid = rounded;
+    if (threadIdx.x % 32 == 0) params = rounded;
   }
 
   template <bool BF16>
-  static INLINE void store_row(const SpreadHead& head, Row& row, Pair& grid) {
-    if (QUANTISED) store_codes<BF16>(head, row, grid);
+  static INLINE void store_row(const SpreadHead& head, Row& row, Pair& params) {
+    if (QUANTISED) store_codes<BF16>(head, row, params);
     else head.store(reinterpret_cast<Head&>(row));
   }
 
-  // The grids of the two scalars of an operand's register.
-  struct Grids {
+  // Dequantises the two scalars of an operand's register, each with its own row's params.
+  struct Dequantiser {
     Pair offsets, steps;
 
     INLINE void set(Pair first, Pair second) {
@@ -127,13 +127,13 @@ struct KvCache : Heads<Config> {
   template <bool TRANSPOSED>
   struct RowTile {
     const SharedRow* rows;
-    Grids grids[2];  // of rows 0 to 7, and 8 to 15
+    Dequantiser dequantisers[2];  // of rows 0 to 7, and 8 to 15
 
     INLINE void open(const SharedRow* first) {
       rows = first;
       const int row = TRANSPOSED ? 2 * (operand_lane() % 4) : operand_lane() / 4;
       UNROLL for (int half = 0; half < 2; ++half)
-        if (QUANTISED) grids[half].set(rows[8 * half + row].grid, rows[8 * half + row + TRANSPOSED].grid);
+        if (QUANTISED) dequantisers[half].set(rows[8 * half + row].params, rows[8 * half + row + TRANSPOSED].params);
     }
 
     // Columns 8 * block to 8 * block + 15, as [block][half of the rows].
@@ -142,7 +142,8 @@ struct KvCache : Heads<Config> {
       if (!QUANTISED) return load_from(fragment, rows[lane % 16].vectors[block + lane / 16]);
       Pair elements[2];
       load_from(elements, rows[lane % 16].vectors[block / FIELDS]);
-      UNROLL for (int i = 0; i < 4; ++i) fragment[i] = grids[i % 2].decode(elements[i % 2], block % FIELDS + i / 2);
+      UNROLL for (int i = 0; i < 4; ++i)
+        fragment[i] = dequantisers[i % 2].decode(elements[i % 2], block % FIELDS + i / 2);
     }
 
    private:

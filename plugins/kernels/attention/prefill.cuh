@@ -1,4 +1,4 @@
-// What the prefill kernels share: which rows a block and a warp take, and the loading of queries and storing of results.
+// What the prefill kernels share: which rows a block and a warp take, loading queries, and storing results.
 // The grid is (KV_HEADS, (tokens * GROUP) / BLOCK_ROWS + sequences), which has a few blocks to spare.
 //
 // WARPS hold queries, in TILES of 16 rows each, and take KEYS keys in each round.

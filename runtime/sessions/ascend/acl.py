@@ -13,6 +13,8 @@ _OUT_OF_MEMORY = (200000, 207001, 245000)  # from ACL, its runtime and its graph
 
 
 class Acl:
+    """The `acl` module, wrapped so that a failed call raises."""
+
     def __init__(self, module: Any) -> None:
         self.module = module
 

@@ -26,6 +26,8 @@ _SIGNATURES = {
 
 
 class Hccl:
+    """One rank's HCCL communicator."""
+
     def __init__(self, acl: Acl, group: Communicator, cleanup: contextlib.ExitStack) -> None:
         try:
             self._library = ctypes.CDLL(_LIBRARY)

@@ -19,6 +19,8 @@ class Buffer(NamedTuple):
 
 
 class Memory:
+    """The buffers of one session."""
+
     def __init__(self, acl: Acl) -> None:
         self._acl = acl
         self._buffers: dict[str, Buffer] = {}

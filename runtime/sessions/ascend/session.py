@@ -25,7 +25,7 @@ _OUTPUT_SLACK = 64  # bytes; kernels write in blocks of 32, and CANN asks for on
 
 
 class AscendSession(Session):
-    """What it holds on the NPU is freed by `close`, or when it is dropped, or when the process ends."""
+    """An `ascend` plan on its NPU. That memory is freed by `close`, or when it is dropped, or when the process ends."""
 
     def __init__(self, files: PlanFiles, group: Communicator | None = None) -> None:
         super().__init__(files, torch.device("cpu"), group)
@@ -53,7 +53,7 @@ class AscendSession(Session):
 
     @contextlib.contextmanager
     def closing_on_failure(self) -> Iterator[None]:
-        """An exception's traceback would keep it alive, and the NPU full."""
+        """Closes it if the block fails. Otherwise the traceback would keep it alive, and the NPU full."""
         try:
             yield
         except BaseException:

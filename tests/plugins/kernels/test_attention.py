@@ -25,10 +25,10 @@ def unpack(spec, cache):
     """float32 [..., head_dim], from the layout that kv_cache.cuh describes."""
     if spec.kv_bits == 16:
         return cache.float()
-    elements, grids = cache.flatten(-2).split([PAGE_SIZE * 8 * row_vectors(spec), 2 * PAGE_SIZE], dim=-1)
+    elements, params = cache.flatten(-2).split([PAGE_SIZE * 8 * row_vectors(spec), 2 * PAGE_SIZE], dim=-1)
     shifts = torch.arange(0, 16, spec.kv_bits, device=cache.device)[:, None]
     codes = elements.view(torch.int16).unflatten(-1, (PAGE_SIZE, -1, 1, 8)) >> shifts & (2**spec.kv_bits - 1)
-    offset, step = grids.view(torch.half).unflatten(-1, (PAGE_SIZE, 2)).float().chunk(2, dim=-1)
+    offset, step = params.view(torch.half).unflatten(-1, (PAGE_SIZE, 2)).float().chunk(2, dim=-1)
     return offset + step * codes.flatten(-3)[..., : spec.head_dim]
 
 
@@ -38,9 +38,9 @@ def random_cache(bench, spec, unused):
     if spec.kv_bits == 16:
         return bench.random(*slabs, PAGE_SIZE, spec.head_dim).masked_fill(unused, torch.nan)
     elements = torch.randint(-(2**15), 2**15, (*slabs, PAGE_SIZE * 8 * row_vectors(spec)), dtype=torch.int16)
-    grids = (0.75 + 0.5 * torch.rand(*slabs, PAGE_SIZE, 2)) * torch.tensor([-2, 4 / (2**spec.kv_bits - 1)])
-    grids = grids.half().masked_fill(unused.cpu(), torch.nan).flatten(-2).view(torch.int16)
-    return torch.cat([elements, grids], dim=-1).unflatten(-1, (PAGE_SIZE, -1)).view(bench.dtype).to(bench.device)
+    params = (0.75 + 0.5 * torch.rand(*slabs, PAGE_SIZE, 2)) * torch.tensor([-2, 4 / (2**spec.kv_bits - 1)])
+    params = params.half().masked_fill(unused.cpu(), torch.nan).flatten(-2).view(torch.int16)
+    return torch.cat([elements, params], dim=-1).unflatten(-1, (PAGE_SIZE, -1)).view(bench.dtype).to(bench.device)
 
 
 def check_attention(bench, spec, steps):

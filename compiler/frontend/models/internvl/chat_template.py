@@ -59,7 +59,7 @@ _TEMPLATE = """\
 def with_conversation(
     text: TextConfig, model: VisionModel, folder: Path, token_to_id: Callable[[str], int | None], adds_start: bool
 ) -> TextConfig:
-    """`adds_start` says whether the tokenizer begins a text with the start token, as it does for the makers."""
+    """Adds the makers' template to a text config. `adds_start` says whether the tokenizer prepends the start token."""
     if missing := [token for token in IMAGE_TOKENS if token_to_id(token) is None]:
         raise UsageError(f"The tokenizer lacks {', '.join(missing)}, so it does not belong to an InternVL model.")
     named = model.language.get("eos_token_id")
@@ -98,7 +98,7 @@ def _read_format(path: Path, name: str) -> _Format | None:
 
 
 def _keywords(call: ast.Call) -> dict[str | None, Any]:
-    """Those that are literals, and the names of those that are members of an enumeration."""
+    """A call's keyword arguments: the values of literals, and the names of enumeration members."""
     values = {}
     for keyword in call.keywords:
         with contextlib.suppress(ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""A vision-language model's settings, from either layout, reduced to what decides the maths."""
+"""Parses InternVL's config, in the makers' layout or in transformers'."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +38,7 @@ _TRANSFORMERS_TOWER = {
 
 @dataclass(frozen=True)
 class TowerSizes:
-    """What both layouts spell alike."""
+    """The tower's sizes, whose keys are the same in both layouts."""
 
     layers: int
     hidden: int
@@ -52,6 +52,8 @@ class TowerSizes:
 
 @dataclass(frozen=True)
 class VisionModel:
+    """The settings of InternVL's tower, projector and tiling."""
+
     language: dict[str, Any]  # the decoder's config, as a text model would have it
     names: Names
     sizes: TowerSizes
@@ -87,7 +89,7 @@ class VisionModel:
 
 
 def parse_vision(values: dict[str, Any], folder: Path) -> VisionModel | None:
-    """None for a text model."""
+    """The vision settings of an InternVL config, or None for any other model."""
     match values.get("model_type"):
         case "internvl_chat":
             return _makers(Fields(values))
@@ -188,7 +190,7 @@ def _shuffle(config: Fields) -> int:
 
 
 def _used_layers(config: Fields, key: str, sizes: TowerSizes) -> int:
-    """The key indexes the hidden states, of which the first is the embeddings."""
+    """How many of the tower's layers run. The key indexes the hidden states, of which the first is the embeddings."""
     index, states = config.values.get(key, -1), sizes.layers + 1
     if type(index) is not int or not -states <= index < states:
         raise config.unimplemented(key)

@@ -1,4 +1,4 @@
-"""The two ways in which a checkpoint names the same weights."""
+"""The tower's weight names, in the makers' layout and in transformers'."""
 
 from lmkiln.compiler.frontend.models.specs import Names
 

@@ -18,6 +18,8 @@ _FIXED = {"resample": _BICUBIC, "do_rescale": True, "rescale_factor": 1 / 255, "
 
 @dataclass(frozen=True)
 class Processor:
+    """The settings of `preprocessor_config.json`."""
+
     path: Path
     values: dict[str, Any]
 
