@@ -1,5 +1,6 @@
 """Turns tokens into text as they come, releasing only what can no longer change."""
 
+import itertools
 from collections.abc import Sequence
 
 from lmkiln.runtime.sampling.params import SamplingParams
@@ -25,7 +26,8 @@ class Detokenizer:
         sought = "\0".join([*sampling.stop, *sampling.markers])  # a special token must show in order to be found
         specials = tokenizer.special_tokens if sampling.skip_special_tokens else {}
         self._hidden = {token for token, text in specials.items() if text not in sought}
-        self._anchor = [token for token in follows if token not in self._hidden][-_CONTEXT:]
+        latest_first = (token for token in reversed(follows) if token not in self._hidden)
+        self._anchor = list(itertools.islice(latest_first, _CONTEXT))[::-1]
         self._anchor_length = len(self._decode(self._anchor).rstrip(_INCOMPLETE))
         self._undecoded: list[int] = []
         self._held = ""  # might be the start of a stop string

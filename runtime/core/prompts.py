@@ -59,6 +59,7 @@ class Prompter:
                 f"The prompt has {len(ids)} tokens, but the context holds {self.context}"
                 f"{', the answer included' if room else ''}."
             )
-        if stray := [token for token in ids if not 0 <= token < self.vocabulary]:
-            raise UsageError(f"The token id {stray[0]} is outside the model's vocabulary of {self.vocabulary}.")
-        return [int(token) for token in ids]
+        for token in (min(ids), max(ids)):
+            if not 0 <= token < self.vocabulary:
+                raise UsageError(f"The token id {token} is outside the model's vocabulary of {self.vocabulary}.")
+        return list(map(int, ids))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lmkiln.artifacts.plans import LOGIT_ROWS, LOGITS, TOKEN_IDS, pages_for
+from lmkiln.artifacts.plans import LOGITS, TOKEN_IDS, pages_for
 from lmkiln.plugins.cuda import driver
 from lmkiln.runtime.executors.base import Executor, Limits
 from lmkiln.runtime.executors.batch import Batch, PackedBatch
@@ -36,11 +36,13 @@ class GraphedExecutor(Executor):
         if self._capturable and (rows := batch.graph_rows):
             return self._replay(batch, min(rows, self.plan.max_sequences))
         packed = self._pack(batch)
-        inputs = packed.views(packed.host.to(self.device, non_blocking=True)) | batch.image_inputs(
-            self.plan, self.device
-        )
+        inputs = packed.views(packed.host.to(self.device, non_blocking=True))
+        inputs |= batch.image_inputs(self.plan, self.device)
         _take_prev_tokens(inputs, batch)
-        return self.session.run(inputs, len(inputs[LOGIT_ROWS]))[LOGITS][: packed.outputs]
+        if packed.outputs:
+            return self.session.run(inputs, packed.outputs)[LOGITS]
+        self.session.update_state(inputs)
+        return self.session.blank_outputs(0)[LOGITS]
 
     def _replay(self, batch: Batch, rows: int) -> Tensor:
         if rows not in self._captured:

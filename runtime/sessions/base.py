@@ -88,6 +88,10 @@ class KernelSession(Session):
     def attach_state(self, pools: NamedTensors) -> None:
         """Gives it the caches, before its first run."""
 
+    def update_state(self, inputs: NamedTensors) -> None:
+        """Runs a step that wants no outputs, such as a prefill chunk that is not its prompt's last."""
+        self.run(inputs, 1)
+
     def for_capture(self) -> Run:
         """A `run` for one CUDA graph, and so for inputs of a single shape."""
         return self.run

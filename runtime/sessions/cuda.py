@@ -25,6 +25,8 @@ class CudaSession(KernelSession):
         program = files.cuda_program()
         self._calls = program.calls
         self._last_reader = {name: call for call in program.calls for name in call.inputs}
+        writes = [index for index, call in enumerate(program.calls) if self.plan.caches.keys() & call.inputs]
+        self._last_cache_write = max(writes, default=-1)
         self._launchers = {name: Launcher(routine, files.read) for name, routine in program.routines.items()}
         self._resident = dict(self.load_weights(self.device))
         workspace_bytes = max((routine.workspace_bytes for routine in program.routines.values()), default=0)
@@ -38,14 +40,22 @@ class CudaSession(KernelSession):
         self._resident |= pools
 
     def run(self, inputs: NamedTensors, rows: int) -> NamedTensors:
+        values = self._run_calls(self._calls, inputs)
+        return {name: values[name] for name in self.plan.outputs}
+
+    def update_state(self, inputs: NamedTensors) -> None:
+        """Stops after the last cache write, which spares the last layer's MLP and the head."""
+        self._run_calls(self._calls[: self._last_cache_write + 1], inputs)
+
+    def _run_calls(self, calls: Sequence[Call], inputs: NamedTensors) -> NamedTensors:
         values, stream = self._resident | inputs, driver.current_stream()
-        for call in self._calls:
+        for call in calls:
             outputs = self._call(call, [values[name] for name in call.inputs], stream)
             values.update(zip(call.outputs, outputs, strict=True))
             for name in call.inputs:  # frees activations for torch's allocator to hand out again
                 if self._last_reader[name] is call:
                     values.pop(name, None)
-        return {name: values[name] for name in self.plan.outputs}
+        return values
 
     def _call(self, call: Call, inputs: list[Tensor], stream: int) -> Sequence[Tensor]:
         if launcher := self._launchers.get(call.routine):

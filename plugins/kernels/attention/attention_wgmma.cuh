@@ -14,8 +14,7 @@ struct AttentionWgmma : Prefill<Config> {
   using Base::STAGES, Base::BLOCKS_PER_SM, Base::SHARED_BYTES, Base::HEAD_DIM, Base::QUANTISED, Base::ATTEND_IN_BF16,
       Base::PAGE, Base::FIELDS, Base::WARPS, Base::TILES, Base::KEYS, Base::WARP_ROWS;
   using typename Base::Head, typename Base::QkvRow, typename Base::Slab, typename Base::Page,
-      typename Base::Dequantiser,
-      typename Base::SharedHead, typename Base::Share, typename Base::Accumulator;
+      typename Base::Dequantiser, typename Base::SharedHead, typename Base::Share, typename Base::Accumulator;
 
   static constexpr int WARPGROUPS = WARPS / 4;
   static constexpr int WORKERS = 128 * WARPGROUPS, LOADERS = 128;
