@@ -168,7 +168,8 @@ def _compressed_importer(group: Fields) -> Importer:
             f"The checkpoint is compressed-tensors {kind}. lmkiln imports: {', '.join(_COMPRESSED_KINDS)}."
         )
     group.require_default("output_activations", {})
-    if inputs.values and (inputs.values.get("dynamic") is not True or not inputs.flag("symmetric", True)):
+    per_token = inputs.values.get("dynamic") is True and inputs.values.get("strategy") != "tensor"
+    if inputs.values and not (per_token and inputs.flag("symmetric", True)):
         log.warning(_DYNAMIC_ACTIVATIONS)
     return _COMPRESSED_KINDS[kind](group, weights)
 

@@ -101,8 +101,9 @@ def test_compressed_tensors_with_scattered_groups(checkpoint, tmp_path):
     assert_matches_transformers(folder)
 
 
-def test_static_activation_scales_are_set_aside_openly(checkpoint, tmp_path, caplog):
-    group = {"targets": ["Linear"], "weights": W8, "input_activations": A8 | {"strategy": "tensor", "dynamic": False}}
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_per_tensor_activation_scales_are_set_aside_openly(checkpoint, tmp_path, caplog, dynamic):
+    group = {"targets": ["Linear"], "weights": W8, "input_activations": A8 | {"strategy": "tensor", "dynamic": dynamic}}
     assert_matches_transformers(compressed(checkpoint(), tmp_path / "model", {"group_0": group}))
     assert "scales each token by its own peak" in caplog.text
 
