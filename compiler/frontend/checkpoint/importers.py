@@ -142,7 +142,7 @@ class PackedInt4Importer(Int4Importer):
 
 
 @dataclass(frozen=True)
-class ByteImporter(ABC):
+class ByteImporter:
     """An 8-bit `weight` [N, K], and its scales. Activations are scaled token by token, so static scales go unused."""
 
     marker: str  # the scales' name
@@ -150,8 +150,10 @@ class ByteImporter(ABC):
 
     code_dtype: ClassVar[torch.dtype]
 
-    @abstractmethod
-    def read_scales(self, tensors: StoredTensors, name: str, outputs: int, inputs: int) -> Lazy: ...
+    def read_scales(self, tensors: StoredTensors, name: str, outputs: int, inputs: int) -> Lazy:
+        """A scale for each output. A checkpoint may store just one for them all."""
+        stored = tensors.take(name, (outputs, 1), (outputs,), (1, 1), (1,), ())
+        return stored.then(lambda x: x.float().flatten().expand(outputs).contiguous(), (outputs,), torch.float32)
 
     def read(self, tensors: StoredTensors, module: str, outputs: int, inputs: int) -> LazyLinear:
         stored = tensors.take(f"{module}.weight", (outputs, inputs), dtypes=(self.code_dtype,))
@@ -166,7 +168,7 @@ class ByteImporter(ABC):
 
 @dataclass(frozen=True)
 class Int8Importer(ByteImporter):
-    """A scale for each output, or one for all."""
+    """int8 weights, scaled by channel or by tensor."""
 
     op: Linear = field(default=Linear(Int8(), "int8"))
 
@@ -175,13 +177,10 @@ class Int8Importer(ByteImporter):
     def __str__(self) -> str:
         return "W8A8"
 
-    def read_scales(self, tensors: StoredTensors, name: str, outputs: int, inputs: int) -> Lazy:
-        return _channel_scales(tensors, name, outputs)
-
 
 @dataclass(frozen=True)
 class Fp8BlockImporter(ByteImporter):
-    """A scale for each block of outputs by inputs. It multiplies the codes, even where it is named an inverse."""
+    """FP8 weights, scaled by block. A scale multiplies its codes, even where it is named an inverse."""
 
     block: tuple[int, int]  # the second is a multiple of `fp8.BLOCK`
 
@@ -198,23 +197,15 @@ class Fp8BlockImporter(ByteImporter):
 
 @dataclass(frozen=True)
 class Fp8ChannelImporter(ByteImporter):
-    """A scale for each output, or one for all."""
+    """FP8 weights, scaled by channel or by tensor."""
 
     code_dtype = FP8.dtype
 
     def __str__(self) -> str:
         return "FP8" if self.op.rounds_activations else "FP8 weights"
 
-    def read_scales(self, tensors: StoredTensors, name: str, outputs: int, inputs: int) -> Lazy:
-        return _channel_scales(tensors, name, outputs)
-
 
 Importer = Int4Importer | ByteImporter
-
-
-def _channel_scales(tensors: StoredTensors, name: str, outputs: int) -> Lazy:
-    stored = tensors.take(name, (outputs, 1), (outputs,), (1, 1), (1,), ())
-    return stored.then(lambda x: x.float().flatten().expand(outputs).contiguous(), (outputs,), torch.float32)
 
 
 def _words(values: int) -> int:
