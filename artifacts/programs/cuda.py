@@ -34,12 +34,16 @@ class Extent:
         return -(-total // self.divisor)
 
 
+EACH_ROW = Extent(factors={ROWS: 1})
+
+
 @dataclass(frozen=True)
 class TmaDescriptor:
     """An operand that TMA reads: a [rows, columns] matrix, read in swizzled boxes of [box_rows, 64]."""
 
     columns: int
     box_rows: int
+    rows: Extent = EACH_ROW
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class CppType(str):
 
 
 Constant = bool | int | float | str | tuple[float, ...]  # a plain string is a C++ expression
+Constants = Mapping[str, Constant]
 
 _INTEGER_ARGUMENTS = (ROWS, SEQUENCES, TABLE_WIDTH, WIDTH, VOCABULARY)  # any other is an address or a TMA descriptor
 _WGMMA_FORMS = {
@@ -47,7 +48,7 @@ class KernelSet:
     def launch(
         self,
         header: str,
-        config: Mapping[str, Constant],
+        config: Constants,
         grid: Sequence[Extent | int],
         threads: int,
         arguments: Sequence[str],

@@ -42,8 +42,8 @@ class Launcher:
     def _launch(self, launch: Launch, values: dict[str, int], stream: int) -> None:
         # An int parameter reads the low half of its 64-bit slot.
         arguments = [
-            driver.tensor_map(values[name], values[ROWS], launch.tensor_maps[name])
-            if name in launch.tensor_maps
+            driver.tensor_map(values[name], boxes.rows.evaluate(values), boxes)
+            if (boxes := launch.tensor_maps.get(name))
             else ctypes.c_uint64(values[name])
             for name in launch.arguments
         ]

@@ -7,6 +7,7 @@ from lmkiln.artifacts.attention import SMALLEST_STEP, AttentionSpec, mixing_run
 from lmkiln.artifacts.programs.cuda import (
     COUNTER_BYTES,
     COUNTERS,
+    EACH_ROW,
     NULL,
     ROWS,
     SEQUENCES,
@@ -87,7 +88,7 @@ def _prefill_launches(kernels: KernelSet, spec: AttentionSpec) -> tuple[Launch, 
     store = kernels.launch(
         "attention/cache_store.cuh",
         _config(spec, WARPS=warps),
-        [Extent(factors={ROWS: 1})],
+        [EACH_ROW],
         32 * warps,
         [*_PAGING, _gains(spec)[1], SEQUENCES, TABLE_WIDTH],
     )

@@ -5,31 +5,30 @@ import math
 from collections.abc import Sequence
 
 from lmkiln.artifacts.formats.activations import SMALLEST_SCALE, UNROUNDED
-from lmkiln.artifacts.programs.cuda import NULL, ROWS, Extent, Launch, Routine, Variant
+from lmkiln.artifacts.programs.cuda import EACH_ROW, NULL, ROWS, Extent, Launch, Routine, Variant
 from lmkiln.plugins.cuda.codegen import Constant, CppType, KernelSet
 
-_PER_ROW = Extent(factors={ROWS: 1})
 _VECTOR = 8  # scalars in one load
 
 
 def gather(kernels: KernelSet, width: int) -> Routine:
     threads = _threads(width)
     constants = {"WIDTH": width, "THREADS": threads}
-    launch = kernels.launch("elementwise/gather.cuh", constants, [_PER_ROW], threads, ["table", "indices", "out"])
+    launch = kernels.launch("elementwise/gather.cuh", constants, [EACH_ROW], threads, ["table", "indices", "out"])
     return _routine(launch, ("table", "indices"), {"out": width}, rows_from=1)
 
 
 def gather_shard(kernels: KernelSet, width: int, table_rows: int) -> Routine:
     threads, inputs = _threads(width), ("table", "indices", "first")
     constants = {"WIDTH": width, "TABLE_ROWS": table_rows, "THREADS": threads}
-    launch = kernels.launch("elementwise/gather_shard.cuh", constants, [_PER_ROW], threads, [*inputs, "out"])
+    launch = kernels.launch("elementwise/gather_shard.cuh", constants, [EACH_ROW], threads, [*inputs, "out"])
     return _routine(launch, inputs, {"out": width}, rows_from=1)
 
 
 def splice(kernels: KernelSet, width: int) -> Routine:
     threads, inputs = _threads(width), ("x", "features", "mask")
     launch = kernels.launch(
-        "elementwise/splice_rows.cuh", {"WIDTH": width, "THREADS": threads}, [_PER_ROW], threads, [*inputs, "out"]
+        "elementwise/splice_rows.cuh", {"WIDTH": width, "THREADS": threads}, [EACH_ROW], threads, [*inputs, "out"]
     )
     return _routine(launch, inputs, {"out": width})
 
@@ -40,7 +39,7 @@ def rms_norm(kernels: KernelSet, width: int, epsilon: float, add: bool, scale: f
     constants = {"WIDTH": width, "EPSILON": epsilon, "ADD": add, "SCALE": scale, "THREADS": threads}
     arguments = ["x", "y", "gain", "out", "sum"] if add else ["x", NULL, "gain", "out", NULL]
     launch = kernels.launch(
-        "elementwise/rms_norm.cuh", constants, [_PER_ROW], threads, arguments, shared_bytes=4 * threads // 32
+        "elementwise/rms_norm.cuh", constants, [EACH_ROW], threads, arguments, shared_bytes=4 * threads // 32
     )
     if add:
         return _routine(launch, ("x", "y", "gain"), {"out": width, "sum": width})
@@ -95,7 +94,7 @@ def quantise_rows(kernels: KernelSet, width: int, stride: int, activations: str,
     constants["Activations"] = activations_type(activations)
     arguments = ["x", "row_codes", "row_scales"]
     return kernels.launch(
-        "gemm/quantise_rows.cuh", constants, [_PER_ROW], threads, arguments, shared_bytes=4 * threads // 32
+        "gemm/quantise_rows.cuh", constants, [EACH_ROW], threads, arguments, shared_bytes=4 * threads // 32
     )
 
 
@@ -107,7 +106,7 @@ def activations_type(activations: str) -> CppType:
 def per_vector(kernels: KernelSet, header: str, width: int, arguments: list[str], **more: Constant) -> Launch:
     """A launch with a thread for each vector of each row."""
     threads = _threads(width)
-    grid = [_PER_ROW, Extent(math.ceil(width / _VECTOR / threads))]
+    grid = [EACH_ROW, Extent(math.ceil(width / _VECTOR / threads))]
     return kernels.launch(header, {"WIDTH": width, "THREADS": threads, **more}, grid, threads, arguments)
 
 

@@ -18,17 +18,17 @@ from lmkiln.artifacts.programs.cuda import (
     Routine,
     Variant,
 )
-from lmkiln.plugins.cuda.codegen import Constant, KernelSet, include
+from lmkiln.plugins.cuda.codegen import Constant, KernelSet
 from lmkiln.plugins.ops.elementwise import per_vector, quantise_rows
 from lmkiln.plugins.ops.gemm import choose_config, config_for_tiles
-from lmkiln.plugins.ops.gemm_configs import GemmShape, MmaConfig
+from lmkiln.plugins.ops.gemm_configs import GemmConfig, GemmShape, WgmmaConfig
 
 MAX_EXPERTS = 1024
 MAX_CHOICES = 32  # and as many groups: a warp's lanes hold them
 
 _ROUTER_WARPS = 8
 _ROUTER_ROWS = {16: 1, None: _ROUTER_WARPS}  # a block's tokens, by the most in the step
-_ROW_LIMITS = (1, 4, 16, 64, 256, None)
+_ROW_LIMITS = (1, 4, 16, 64, 256, 512, 1024, None)
 _UNSORTED_ROWS = 4  # few of so many tokens share an expert, so sorting would cost two launches and save little
 _SORT_THREADS = 512
 
@@ -122,7 +122,7 @@ class _Step:
         # `routed` holds the experts' inputs, and later their outputs.
         sizes = {
             "places": 4 * self.pairs,
-            "tiles": 8 * tiles,
+            "tiles": 4 + 8 * tiles,
             "routed": 2 * rows * hidden,
             "inner": 2 * rows * shape.down.k,
         }
@@ -140,24 +140,21 @@ class _Step:
         )
         return Variant(launches, self.max_rows, workspace_bytes=end, scratch=dict(zip(sizes, starts, strict=True)))
 
-    def _config(self, linear: GemmShape) -> MmaConfig:
+    def _config(self, linear: GemmShape) -> GemmConfig:
         architecture = self.kernels.architecture
-        if self.sorted:  # tiles with room for half as many again as an expert has on average
-            wanted = 2 ** math.ceil(math.log2(1.5 * self.pairs / self.shape.count))
-            return config_for_tiles(architecture, linear, min(max(int(wanted), 8), 64))
-        config = choose_config(architecture, replace(linear, n=linear.n * self.shape.top_k), 1)
-        assert isinstance(config, MmaConfig)
-        return config
+        if self.sorted:
+            return config_for_tiles(architecture, linear, self.pairs / self.shape.count)
+        return choose_config(architecture, replace(linear, n=linear.n * self.shape.top_k), 1)
 
     def _sort(self) -> list[Launch]:
         shape, constants = self.shape, self.constants | {"ROWS": self.height}
         sort = self.kernels.launch(
             "experts/sort_pairs.cuh",
-            constants | {"MOST_PADDING": self.padding, "THREADS": _SORT_THREADS},
+            constants | {"THREADS": _SORT_THREADS},
             [1],
             _SORT_THREADS,
             ["choices", self.first, "places", "tiles", ROWS],
-            shared_bytes=4 * (2 * shape.count + 1),
+            shared_bytes=8 * shape.count,
         )
         arguments = ["x", "places", "tiles", "orders" if shape.permuted else NULL, "routed"]
         copy = per_vector(
@@ -169,17 +166,13 @@ class _Step:
         kernels, linear, config = self.kernels, self.shape.linears[name], self.configs[name]
         rows = Extent(self.padding, {ROWS: self.shape.top_k})
         names = {"x": x, "out": out, **{operand: f"{name}_{operand}" for operand in linear.layouts}}
-        own = {"PAIRS_PER_INPUT": self.shape.top_k if x == "x" else 1}
-        product = kernels.launch(
-            "experts/grouped_gemm.cuh",
-            config.constants(kernels, linear, self.max_rows) | self.constants | own,
-            [replace(rows, divisor=self.height), config.output_tiles(linear, 1)],
-            config.threads,
-            [*(names.get(each, each) for each in linear.arguments), "choices", self.first, "tiles"],
-            config.shared_bytes(linear),
-            preamble=[include(linear.kernel.header)],
-            blocks_per_sm=config.blocks_per_sm,
-        )
+        operands = [names.get(each, each) for each in linear.arguments]
+        constants = self.constants | config.reads_once(math.ceil(self.pairs / self.shape.count))
+        if isinstance(config, WgmmaConfig):
+            product = config.launch(kernels, linear, "experts/grouped_wgmma.cuh", constants, rows, [*operands, "tiles"])
+        else:
+            constants["FOLLOWS_ROUTER"], arguments = x == "x", [*operands, "choices", self.first, "tiles"]
+            product = config.launch(kernels, linear, "experts/grouped_mma.cuh", constants, rows, arguments)
         if not linear.rounds_activations:
             return [product]
         # It rounds the padding too, whatever that holds. No product reads those rows.

@@ -78,11 +78,21 @@ def choose_config(architecture: Architecture, shape: GemmShape, max_rows: int | 
     return with_deepest_pipeline(architecture, shape, config)
 
 
-def config_for_tiles(architecture: Architecture, shape: GemmShape, rows: int) -> MmaConfig:
-    """For a grouped GEMM's tiles of about that many rows. They are enough to fill the card, so K is not split."""
-    config = with_deepest_pipeline(architecture, shape, replace(_mma(architecture, shape, rows), teams=1, split_k=1))
-    assert isinstance(config, MmaConfig)
-    return config
+def config_for_tiles(architecture: Architecture, shape: GemmShape, average: float) -> GemmConfig:
+    """For a grouped GEMM whose experts have that many rows on average. A tile has room for somewhat more.
+
+    The tiles are enough to fill the card, so K is not split.
+    """
+    config: GemmConfig
+    if architecture.has_wgmma:
+        rows = min(8 * math.ceil((average + 3 * math.sqrt(average)) / 8), 160)
+        config = WgmmaConfig(rows=rows, tiles=1, warpgroups=2, stages=8, blocks_per_sm=2 if rows <= 64 else 1)
+        if not config.fits_registers(shape):
+            config = replace(config, blocks_per_sm=1)
+    else:
+        rows = min(max(2 ** math.ceil(math.log2(1.5 * average)), 8), 64)
+        config = replace(_mma(architecture, shape, rows), teams=1, split_k=1)
+    return with_deepest_pipeline(architecture, shape, config)
 
 
 def _most_rows_for_mma(architecture: Architecture, shape: GemmShape) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lmkiln.artifacts.formats.activations import UNROUNDED
@@ -10,15 +11,17 @@ from lmkiln.artifacts.formats.layouts import CHUNK, TILE
 from lmkiln.artifacts.programs.cuda import (
     COUNTER_BYTES,
     COUNTERS,
+    EACH_ROW,
     NULL,
     PROCESSORS,
     ROWS,
     WORKSPACE,
     Extent,
+    Launch,
     TmaDescriptor,
     Variant,
 )
-from lmkiln.plugins.cuda.codegen import Constant, CppType, KernelSet, define_wgmma, include
+from lmkiln.plugins.cuda.codegen import Constant, Constants, CppType, KernelSet, define_wgmma, include
 from lmkiln.plugins.ops.elementwise import activations_type, gate_constants
 
 # Up to here, 4-bit weights multiply 16-bit activations even in a plan with int8 ones: such steps wait for memory, so
@@ -106,8 +109,18 @@ class GemmConfig:
     def shared_bytes(self, shape: GemmShape) -> int:
         raise NotImplementedError
 
+    def launch(
+        self, kernels: KernelSet, shape: GemmShape, header: str, more: Constants, rows: Extent, arguments: Sequence[str]
+    ) -> Launch:
+        """A launch of its kernel, or of one that is built on it, over that many rows of x."""
+        raise NotImplementedError
+
     def variant(self, kernels: KernelSet, shape: GemmShape, max_rows: int | None) -> Variant:
         raise NotImplementedError
+
+    def reads_once(self, max_rows: int | None) -> dict[str, Constant]:
+        """Whether one block has all the rows of a weight, which then need not stay in L2."""
+        return {"READS_ONCE": max_rows is not None and max_rows <= self.rows}
 
     def output_tiles(self, shape: GemmShape, rows: int) -> int:
         return math.ceil(rows / self.rows) * math.ceil(shape.n / self.block_features)
@@ -115,11 +128,11 @@ class GemmConfig:
     def _weight_bytes(self, shape: GemmShape) -> int:
         return self.block_features // TILE * shape.kernel.record_bytes
 
-    def _constants(self, shape: GemmShape, max_rows: int | None) -> dict[str, Constant]:
+    def _constants(self, shape: GemmShape) -> dict[str, Constant]:
         types = {"Weights": CppType(shape.kernel.type), "Activations": activations_type(shape.activations)}
         own = {name.upper(): value for name, value in dataclasses.asdict(self).items()}
         linear = {"N": shape.n, "K": shape.k, "BIASED": shape.biased, **gate_constants(shape.gate, shape.gate_limit)}
-        return {**types, **linear, **own, "READS_ONCE": max_rows is not None and max_rows <= self.rows}
+        return {**types, **linear, **own}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,21 +163,24 @@ class MmaConfig(GemmConfig):
         parts = 8 * self.teams * self.stages, digits, self.teams * max(self.stages * stage, partial_sums)
         return sum(128 * math.ceil(part / 128) for part in parts)
 
-    def constants(self, kernels: KernelSet, shape: GemmShape, max_rows: int | None) -> dict[str, Constant]:
+    def launch(
+        self, kernels: KernelSet, shape: GemmShape, header: str, more: Constants, rows: Extent, arguments: Sequence[str]
+    ) -> Launch:
         scale_afterwards = self.rows <= 16 and shape.kernel.zero_points and not kernels.architecture.is_volta
-        return self._constants(shape, max_rows) | {"SCALE_AFTERWARDS": scale_afterwards}
-
-    def variant(self, kernels: KernelSet, shape: GemmShape, max_rows: int | None) -> Variant:
-        launch = kernels.launch(
-            "gemm/gemm_mma.cuh",
-            self.constants(kernels, shape, max_rows),
-            [Extent(factors={ROWS: 1}, divisor=self.rows), self.output_tiles(shape, 1), self.split_k],
+        return kernels.launch(
+            header,
+            {**self._constants(shape), "SCALE_AFTERWARDS": scale_afterwards, **more},
+            [dataclasses.replace(rows, divisor=self.rows), self.output_tiles(shape, 1), self.split_k],
             self.threads,
-            [*shape.arguments, WORKSPACE, ROWS],
+            arguments,
             self.shared_bytes(shape),
             preamble=[include(shape.kernel.header)],
             blocks_per_sm=self.blocks_per_sm,
         )
+
+    def variant(self, kernels: KernelSet, shape: GemmShape, max_rows: int | None) -> Variant:
+        arguments = [*shape.arguments, WORKSPACE, ROWS]
+        launch = self.launch(kernels, shape, "gemm/gemm_mma.cuh", self.reads_once(max_rows), EACH_ROW, arguments)
         if self.split_k == 1:
             return Variant((launch,), max_rows)
         assert max_rows is not None
@@ -198,29 +214,34 @@ class WgmmaConfig(GemmConfig):
         parts = most_owned * self.split_k * 128 * self.warpgroups * 16
         return max(ring, parts) + 16 * (self.stages + 1)
 
-    def variant(self, kernels: KernelSet, shape: GemmShape, max_rows: int | None) -> Variant:
-        slots = kernels.architecture.processors * self.blocks_per_sm
-        if max_rows is not None and (self.split_k > 1 or self.output_tiles(shape, max_rows) <= slots):
-            blocks = Extent(self.output_tiles(shape, max_rows))
-        else:
-            assert self.split_k == 1, "a cluster takes a single output tile"
-            blocks = Extent(factors={PROCESSORS: self.blocks_per_sm})
+    def launch(
+        self, kernels: KernelSet, shape: GemmShape, header: str, more: Constants, rows: Extent, arguments: Sequence[str]
+    ) -> Launch:
         short_of_registers = self.worker_registers(shape) > 512 // math.ceil(
             self.blocks_per_sm * (self.warpgroups + 0.25)
         )
         loader_threads = 128 if short_of_registers else 32
         operand = shape.activations if shape.rounds_activations else kernels.dtype
         columns = shape.chunks * CHUNK // 2 if shape.rounds_activations else shape.k  # TMA counts 16-bit elements
-        launch = kernels.launch(
-            "gemm/gemm_wgmma.cuh",
-            self._constants(shape, max_rows) | {"LOADER_THREADS": loader_threads},
-            [blocks, 1, self.split_k],
+        return kernels.launch(
+            header,
+            {**self._constants(shape), "LOADER_THREADS": loader_threads, **more},
+            [Extent(factors={PROCESSORS: self.blocks_per_sm})],
             128 * self.warpgroups + loader_threads,
-            [*shape.arguments, ROWS],
+            arguments,
             self.shared_bytes(shape),
             preamble=[include(shape.kernel.header), define_wgmma(self.rows, operand)],
             blocks_per_sm=self.blocks_per_sm,
             cluster=self.split_k,
-            tensor_maps={shape.arguments[0]: TmaDescriptor(columns, self.rows)},
+            tensor_maps={arguments[0]: TmaDescriptor(columns, self.rows, rows)},
         )
+
+    def variant(self, kernels: KernelSet, shape: GemmShape, max_rows: int | None) -> Variant:
+        arguments, slots = [*shape.arguments, ROWS], kernels.architecture.processors * self.blocks_per_sm
+        launch = self.launch(kernels, shape, "gemm/gemm_wgmma.cuh", self.reads_once(max_rows), EACH_ROW, arguments)
+        if max_rows is not None and (self.split_k > 1 or self.output_tiles(shape, max_rows) <= slots):
+            grid = self.output_tiles(shape, max_rows), 1, self.split_k
+            launch = dataclasses.replace(launch, grid=tuple(map(Extent, grid)))
+        else:
+            assert self.split_k == 1, "a cluster takes a single output tile"
         return Variant((launch,), max_rows)

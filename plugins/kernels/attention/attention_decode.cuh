@@ -12,7 +12,7 @@ struct AttentionDecode : Flash<Config> {
   using Base = Flash<Config>;
   using Base::WARPS, Base::STAGES, Base::SHARED_BYTES, Base::HEADS, Base::HEAD_DIM, Base::GROUP, Base::ATTEND_IN_BF16,
       Base::load_gain, Base::PAGE, Base::copy_row, Base::NO_SCORE, Base::SPLITS, Base::window_start,
-      Base::leave_unused, Base::denominator;
+      Base::denominator;
   using typename Base::Head, typename Base::QkvRow, typename Base::SpreadHead, typename Base::Rotation,
       typename Base::Slab, typename Base::Page, typename Base::SharedRow, typename Base::SharedHead;
 

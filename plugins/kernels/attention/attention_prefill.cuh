@@ -24,7 +24,7 @@ struct AttentionPrefill : Prefill<Config> {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     start_next_kernel();
     const Share share(positions, query_starts, sequences);
-    if (share.is_spare()) return Base::leave_unused();
+    if (share.is_spare()) return leave_unused();
 
     const int block_keys = share.block_keys(), warp_keys = share.warp_row() < share.rows ? share.warp_keys() : 0;
     const auto copy_round = [&](int key) {

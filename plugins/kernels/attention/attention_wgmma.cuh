@@ -185,7 +185,7 @@ struct AttentionWgmma : Prefill<Config> {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     start_next_kernel();
     const Share share(positions, query_starts, sequences);
-    if (share.is_spare()) return Base::leave_unused();
+    if (share.is_spare()) return leave_unused();
     const int busy_workers = min(128 * ceil_div(share.rows - share.block_row, 64), WORKERS);  // whole warpgroups
     if (threadIdx.x < STAGES) {
       barrier_init(&shared.ring.filled[threadIdx.x], LOADERS);

@@ -15,7 +15,7 @@ struct CacheStore : KvCache<Config> {
     const int token = blockIdx.x, position = positions[token], slot = position % PAGE;
     const int sequence = find_sequence(sequences, token, [&](int i) { return query_starts[i]; });
     const int end = query_starts[sequence + 1];
-    if (token >= end || end - query_starts[sequence] == 1) return Base::leave_unused();  // padding, or a decoding one
+    if (token >= end || end - query_starts[sequence] == 1) return leave_unused();  // padding, or a decoding one
     Page& page = cache[page_table[sequence * table_width + position / PAGE]];
     const Rotation rotation(position);
     const SpreadHead factors = load_gain(k_gain);

@@ -105,12 +105,6 @@ struct Heads : Config {
     }
   };
 
-  // Ends a block that has no work. A kernel may have none at all, and the next one waits only for it, so one block
-  // stays until the earlier kernels have ended.
-  static INLINE void leave_unused() {
-    if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_earlier_kernels();
-  }
-
   static INLINE SpreadHead load_gain(const Head* gain) {
     SpreadHead spread;
     if (NORMALISED) spread.load(*gain);

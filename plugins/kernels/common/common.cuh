@@ -47,6 +47,8 @@ struct alignas(16) Vector {
   Pair pairs[4];
 };
 
+INLINE int load_from_l2(const volatile int* place) { return *place; }
+
 // Over each run of LANES neighbouring lanes.
 template <int LANES = 32, typename Value>
 INLINE Value lane_sum(Value value) {
@@ -130,6 +132,12 @@ INLINE bool last_to_arrive(unsigned* arrivals, int blocks) {
     __threadfence();
   }
   return __syncthreads_or(last);
+}
+
+// Ends a block that has no work. A kernel may have none at all, and the next one waits only for it, so one block stays
+// until the earlier kernels have ended.
+INLINE void leave_unused() {
+  if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_earlier_kernels();
 }
 
 // The last sequence whose `start(sequence)` is at most `place`. The whole warp must call it: counting in parallel

@@ -6,14 +6,14 @@
 
 template <typename Config>
 struct SortPairs : Config {
-  using Config::EXPERTS, Config::TOP_K, Config::ROWS, Config::MOST_PADDING, Config::THREADS;
+  using Config::EXPERTS, Config::TOP_K, Config::ROWS, Config::THREADS;
 
   struct Shared {
-    int counts[EXPERTS], first_tiles[EXPERTS], used_tiles;
+    int counts[EXPERTS], first_tiles[EXPERTS];
   };
   static_assert(sizeof(Shared) <= Config::SHARED_BYTES);
 
-  static INLINE void run(const int* choices, const int* first, int* places, RowTile* tiles, int tokens) {
+  static INLINE void run(const int* choices, const int* first, int* places, RowTiles* sorted, int tokens) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int pairs = tokens * TOP_K;
     start_next_kernel();
@@ -35,7 +35,7 @@ struct SortPairs : Config {
         if (expert < EXPERTS) shared.first_tiles[expert] = end - own;
         used = __shfl_sync(ALL_LANES, end, 31);
       }
-      if (threadIdx.x == 0) shared.used_tiles = used;
+      if (threadIdx.x == 0) sorted->count = used;
     }
     __syncthreads();
 
@@ -44,9 +44,7 @@ struct SortPairs : Config {
       if (expert == NOWHERE) continue;
       places[pair] = shared.first_tiles[expert] * ROWS + place;
       if (place % ROWS == 0)
-        tiles[shared.first_tiles[expert] + place / ROWS] = {expert, min(shared.counts[expert] - place, ROWS)};
+        sorted->tiles[shared.first_tiles[expert] + place / ROWS] = {expert, min(shared.counts[expert] - place, ROWS)};
     }
-    for (int tile = shared.used_tiles + threadIdx.x; tile < ceil_div(pairs + MOST_PADDING, ROWS); tile += THREADS)
-      tiles[tile] = {NOWHERE, 0};
   }
 };

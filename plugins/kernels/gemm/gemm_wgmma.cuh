@@ -7,7 +7,8 @@
 #include "gemm/gemm.cuh"
 #include "common/ptx_hopper.cuh"
 
-template <typename Config>
+// With STACKED, the weights are those of that many linears, which were laid out as one.
+template <typename Config, int STACKED = 1>
 struct GemmWgmma : Gemm<Config> {
   using Base = Gemm<Config>;
   using Base::WARPGROUPS, Base::SPLIT_K, Base::STAGES, Base::BLOCKS_PER_SM, Base::LOADER_THREADS, Base::SHARED_BYTES,
@@ -54,46 +55,54 @@ struct GemmWgmma : Gemm<Config> {
     }
   };
 
-  // This block's work: output tiles of ROWS by BLOCK_FEATURES, over a run of chunks. Those that share weights are
-  // neighbours, so they run together and the weights cross the memory bus once.
-  struct Share {
-    int row_blocks, first_chunk, chunks;
-
-    INLINE Share(int rows)
-        : row_blocks(ceil_div(rows, ROWS)),
-          first_chunk(SPLIT_K == 1 ? 0 : blockIdx.z * CHUNKS / SPLIT_K),
-          chunks(SPLIT_K == 1 ? CHUNKS : (blockIdx.z + 1) * CHUNKS / SPLIT_K - first_chunk) {}
-
-    INLINE int output_tiles() const { return row_blocks * FEATURE_BLOCKS; }
-    INLINE int first_row(int index) const { return index % row_blocks * ROWS; }
-    INLINE int first_tile(int index) const { return index / row_blocks * BLOCK_TILES; }
+  // Up to ROWS by BLOCK_FEATURES of one linear's output. No row from `end_row` on is stored.
+  struct OutputTile {
+    int first_row, end_row, first_tile, linear;
   };
 
-  static INLINE void load(Shared& shared, const Share& share, const TensorMap* x, const Record* weights) {
-    const auto copy_weights = [&](int slot, int first_tile, int chunk) {
-      const int bytes = min(BLOCK_TILES, FEATURE_TILES - first_tile) * sizeof(Record);
+  // A dense linear's. Those that share weights are neighbours, so they run together and the weights cross the memory
+  // bus once.
+  struct DenseTiles {
+    int rows, row_blocks = ceil_div(rows, ROWS);
+
+    INLINE int count() const { return row_blocks * FEATURE_BLOCKS; }
+    INLINE OutputTile operator[](int i) const { return {i % row_blocks * ROWS, rows, i / row_blocks * BLOCK_TILES, 0}; }
+  };
+
+  // This block's run of chunks.
+  struct Share {
+    int first_chunk = SPLIT_K == 1 ? 0 : blockIdx.z * CHUNKS / SPLIT_K;
+    int chunks = SPLIT_K == 1 ? CHUNKS : (blockIdx.z + 1) * CHUNKS / SPLIT_K - first_chunk;
+  };
+
+  template <typename Tiles>
+  static INLINE void load(Shared& shared, const Tiles& tiles, const TensorMap* x, const Record* weights) {
+    const Share share;
+    const auto copy_weights = [&](int slot, const OutputTile& tile, int chunk) {
+      const int bytes = min(BLOCK_TILES, FEATURE_TILES - tile.first_tile) * sizeof(Record);
       barrier_arrive_expecting(&shared.filled[slot], bytes + sizeof(shared.stages.x[0]));
-      const Record* source = weights + (share.first_chunk + chunk) * FEATURE_TILES + first_tile;
+      const Record* source =
+          weights + ((share.first_chunk + chunk) * STACKED + tile.linear) * FEATURE_TILES + tile.first_tile;
       copy_bulk(shared.stages.weights[slot], source, bytes, &shared.filled[slot], Base::READS_ONCE);
     };
 
     // The weights do not depend on earlier kernels, so the ring fills with them while those still run.
     prefetch_tensor_map(x);
     int ahead = min(STAGES, share.chunks);
-    for (int chunk = 0; chunk < ahead; ++chunk) copy_weights(chunk, share.first_tile(blockIdx.x), chunk);
+    for (int chunk = 0; chunk < ahead; ++chunk) copy_weights(chunk, tiles[blockIdx.x], chunk);
     wait_for_earlier_kernels();
 
     Slot slot;
-    for (int index = blockIdx.x; index < share.output_tiles(); index += gridDim.x, ahead = 0) {
-      const int first_row = share.first_row(index), first_tile = share.first_tile(index);
+    for (int index = blockIdx.x; index < tiles.count(); index += gridDim.x, ahead = 0) {
+      const OutputTile tile = tiles[index];
       _Pragma("unroll 1") for (int chunk = 0; chunk < share.chunks; ++chunk, slot.advance()) {
         if (chunk >= ahead) {
           barrier_wait(&shared.drained[slot.index], slot.lap ^ 1);
-          copy_weights(slot.index, first_tile, chunk);
+          copy_weights(slot.index, tile, chunk);
         }
         UNROLL for (int box = 0; box < BOXES; ++box) {
           const int column = 64 * ((share.first_chunk + chunk) * BOXES + box);
-          copy_box(shared.stages.x[slot.index][box], x, column, first_row, &shared.filled[slot.index]);
+          copy_box(shared.stages.x[slot.index][box], x, column, tile.first_row, &shared.filled[slot.index]);
         }
       }
     }
@@ -192,10 +201,16 @@ struct GemmWgmma : Gemm<Config> {
 
   static INLINE void run(const TensorMap& x, const float2* row_scales, const Record* weights,
                          const float2* feature_scales, const Scalar* bias, Scalar* out, int rows) {
+    run_tiles(DenseTiles{rows}, x, row_scales, weights, feature_scales, bias, out);
+  }
+
+  template <typename Tiles>
+  static INLINE void run_tiles(const Tiles& tiles, const TensorMap& x, const float2* row_scales, const Record* weights,
+                               const float2* feature_scales, const Scalar* bias, Scalar* out) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-    const Share share(rows);
+    const Share share;
     start_next_kernel();
-    if (blockIdx.x >= share.output_tiles()) return;
+    if (blockIdx.x >= tiles.count()) return leave_unused();
     if (threadIdx.x < STAGES) {
       barrier_init(&shared.filled[threadIdx.x], 1);
       barrier_init(&shared.drained[threadIdx.x], WORKERS);
@@ -211,16 +226,17 @@ struct GemmWgmma : Gemm<Config> {
     // The shuffle tells the compiler that a warp does not diverge here, so the main loop can use uniform registers.
     if (__shfl_sync(ALL_LANES, threadIdx.x, 0) >= WORKERS) {
       if constexpr (SHIFT_REGISTERS) give_up_registers<LOADER_REGISTERS>();
-      if (threadIdx.x == WORKERS) load(shared, share, &x, weights);
+      if (threadIdx.x == WORKERS) load(shared, tiles, &x, weights);
     } else {
       if constexpr (SHIFT_REGISTERS) claim_registers<WORKER_REGISTERS>();
-      const Epilogue epilogue{out, bias, row_scales, feature_scales, rows};
       Slot slot;
-      for (int index = blockIdx.x; index < share.output_tiles(); index += gridDim.x) {
-        const int first_row = share.first_row(index);
-        const int first_feature = 16 * (share.first_tile(index) + threadIdx.x / 32 * TILES);
+      for (int index = blockIdx.x; index < tiles.count(); index += gridDim.x) {
+        const OutputTile tile = tiles[index];
+        const Epilogue epilogue{out, bias + tile.linear * N, row_scales, feature_scales + tile.linear * (N / 2),
+                                tile.end_row};
+        const int first_row = tile.first_row, first_feature = 16 * (tile.first_tile + threadIdx.x / 32 * TILES);
         Codes codes[TILES];
-        Base::prepare(codes, feature_scales, first_feature);
+        Base::prepare(codes, epilogue.feature_scales, first_feature);
         wait_for_earlier_kernels();  // which returns at once from the second tile on
         Accumulators sums[TILES] = {};
         if constexpr (Weights::SCALING == Scaling::PER_CHUNK) multiply_and_promote(sums, shared, slot, share.chunks);
