@@ -35,7 +35,7 @@ def time_load(launcher: Launcher, shape: AttentionSpec, load: list[tuple[int, in
         SeqSlice([0] * new, cached, range(first, first + count))
         for (cached, new), first, count in zip(load, firsts, counts, strict=True)
     ]
-    packed = PackedBatch(Batch(seqs), max(counts), pinned=False)
+    packed = PackedBatch(batch := Batch(seqs), batch.page_table, {PAGE_TABLE: max(counts)}, pinned=False)
     views = packed.views(packed.host.cuda())
     paging = [views[POSITIONS], views[QUERY_STARTS], views[PAGE_TABLE]]
     qkv = random(len(paging[0]), (shape.heads + 2 * shape.kv_heads) * shape.head_dim)

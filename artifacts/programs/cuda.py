@@ -3,6 +3,8 @@
 A plan stores these beside its cubins, so it runs the same way under a later lmkiln whose kernels have changed.
 """
 
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +68,13 @@ class Variant:
     decode_only: bool = False  # needs one row per sequence
     workspace_bytes: int = 0
     scratch: dict[str, int] = field(default_factory=dict)  # more names for launches: offsets into the workspace
+
+
+def scratch_after(used: int, sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
+    """A variant's `scratch` and `workspace_bytes`, for buffers of those sizes behind the counters and what is used."""
+    aligned = (size + -size % 128 for size in (max(used, COUNTER_BYTES), *sizes.values()))
+    *starts, end = itertools.accumulate(aligned)
+    return dict(zip(sizes, starts, strict=True)), end
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class Backend:
     packs: Callable[[PlanKey, WeightFormat], bool]  # whether it has an operator for a format, or must dequantise it
     has_fp8: Callable[[PlanKey], bool] = lambda key: False  # whether it multiplies FP8 activations
     tools: Callable[[PlanKey], list[object]]  # identifies what it builds with, so that a change makes its plans stale
+    gathers_early: bool = False  # whether its last layer may run on the rows of the logits alone
     embeds_weights: bool = False  # in its files, which ranks of equal shapes therefore cannot share
 
 

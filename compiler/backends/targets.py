@@ -13,9 +13,10 @@ from lmkiln.artifacts.attention import KV_BITS, AttentionSpec
 from lmkiln.artifacts.formats.fp4 import Fp4
 from lmkiln.artifacts.formats.grouped import GroupedIntegers
 from lmkiln.artifacts.plans import PlanKey
+from lmkiln.artifacts.recurrent import DeltaNetSpec
 from lmkiln.compiler.backends.base import Backend
+from lmkiln.compiler.ir.graph import caches_of
 from lmkiln.compiler.ir.linears import linears_of
-from lmkiln.compiler.ir.ops.recurrent import DeltaNetSpec
 from lmkiln.errors import UsageError
 from lmkiln.plugins.ascend import chips
 from lmkiln.plugins.cuda.architectures import (
@@ -35,6 +36,7 @@ SINKS = "attention sinks"  # with the rest of gpt-oss: its experts' biases and c
 RECURRENCE = "Gated DeltaNet layers"
 GATED_ATTENTION = "gated attention"
 VALUE_NORMS = "attention with normalised values"  # with the rest of Gemma 4: heads of 512, shared KV, capped logits
+_EVERY_FEATURE = frozenset({EXPERTS, SINKS, RECURRENCE, GATED_ATTENTION, VALUE_NORMS})
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,16 @@ TARGETS = {
         tuple(ARCHITECTURES),
         ("sm_80", "sm_86", "sm_90"),
         act_bits=(16, 8),
-        features=frozenset({EXPERTS, SINKS}),
+        windowed_pools=True,
+        features=_EVERY_FEATURE,
     ),
     "tensorrt": Capabilities(
         _HALVES,
         tuple(arch for arch in ARCHITECTURES if arch != "sm_70"),
         ("sm_86",),
         act_bits=(16, 8),
-        features=frozenset({EXPERTS, SINKS}),
+        windowed_pools=True,
+        features=_EVERY_FEATURE,
     ),
     "ascend": Capabilities(
         _HALVES,
@@ -78,9 +82,15 @@ TARGETS = {
         ("float32", "float16"),
         int8_products=True,
         windowed_pools=True,
-        features=frozenset({EXPERTS, SINKS, RECURRENCE, GATED_ATTENTION, VALUE_NORMS}),
+        features=_EVERY_FEATURE,
     ),
 }
+
+
+def window_of(graph: ir.Graph, key: PlanKey) -> int:
+    """The `window` of its plan. An engine without plugins keeps every page, so that its profiles bound one table."""
+    gives_back = TARGETS[key.target].windowed_pools and key.plugins
+    return max((cache.window for cache in caches_of(graph).values() if gives_back), default=0)
 
 
 def backend_for(key: PlanKey) -> Backend:

@@ -21,6 +21,7 @@ from lmkiln.compiler.ir.ops import Attention, DeltaNet
 from lmkiln.compiler.mixture_probes import mixtures_of
 from lmkiln.errors import UsageError
 from lmkiln.passes.fusion import fuse
+from lmkiln.passes.logit_rows import gather_early
 from lmkiln.passes.quantise.activations import quantise_activations
 from lmkiln.passes.quantise.kv_cache import quantise_cache
 from lmkiln.passes.quantise.weight_only import weight_only
@@ -47,7 +48,7 @@ def split(graph: ir.Graph, degree: int) -> list[RankGraph]:
 def lower(graph: ir.Graph, job: LoweringJob) -> Lowered:
     """Fuses and lowers one rank's share of a decoder, or a vision tower."""
     backend = backend_for(job.key)
-    fused = fuse(graph, backend.composites)
+    fused = fuse(gather_early(graph) if backend.gathers_early else graph, backend.composites)
     graphs.check(fused, "fusion")
     lowered = backend.lower(fused, job)
     return replace(lowered, plan=replace(lowered.plan, mixtures=mixtures_of(graph)))

@@ -90,10 +90,10 @@ class ArtifactOutline(Artifact):
             backend.check(graph, key)
         fused = fuse(graph, backend.composites)
         if key.target == "cuda":  # its backend would go on to compile the kernels
-            kernels = KernelLowering(key)
+            kernels = KernelLowering(fused, key)
             for node in fused:
                 kernels.operands(node)
-            plan = kernels.plan(fused)
+            plan = kernels.plan()
         else:
             plan = backend.lower(fused, LoweringJob(key, self.manifest.dimensions.context, Path(), lambda _: None)).plan
 

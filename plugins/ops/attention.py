@@ -18,10 +18,10 @@ from lmkiln.artifacts.programs.cuda import (
     Routine,
     Variant,
 )
-from lmkiln.plugins.cuda.codegen import Constant, KernelSet, define_wgmma
+from lmkiln.plugins.cuda.codegen import Constant, Constants, KernelSet, define_wgmma
 
 PAGE_SIZE = 64
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 
 _TILE = 16  # rows of a tensor-core tile, and keys of a decode slice
 _FEW_SEQUENCES = 8
@@ -38,10 +38,11 @@ def cached_width(spec: AttentionSpec) -> int:
     return 8 * row_vectors(spec) + 2 * (spec.kv_bits < 16)
 
 
-def attention(kernels: KernelSet, spec: AttentionSpec) -> Routine:
-    table = _PAGING.index("page_table")
-    decode = _decode_variants(kernels, spec)
-    mixed = replace(decode[-1], launches=(*_prefill_launches(kernels, spec), *decode[-1].launches), decode_only=False)
+def attention(kernels: KernelSet, spec: AttentionSpec, table_window: int = 0) -> Routine:
+    """With a `table_window`, its page table is the `WINDOW_TABLE` of a plan that has that window."""
+    table, config = _PAGING.index("page_table"), _config(spec) | {"TABLE_WINDOW": table_window}
+    decode, prefill = _decode_variants(kernels, spec, config), _prefill_launches(kernels, spec, config)
+    mixed = replace(decode[-1], launches=(*prefill, *decode[-1].launches), decode_only=False)
     return Routine(
         inputs=(*_PAGING, *(weight for weight in (*_gains(spec), _sinks(spec)) if weight != NULL)),
         outputs={"out": spec.heads * spec.head_dim},
@@ -50,14 +51,14 @@ def attention(kernels: KernelSet, spec: AttentionSpec) -> Routine:
     )
 
 
-def _decode_variants(kernels: KernelSet, spec: AttentionSpec) -> list[Variant]:
+def _decode_variants(kernels: KernelSet, spec: AttentionSpec, config: Constants) -> list[Variant]:
     """Split-KV, with splits enough to fill every SM. The last variant takes any number of sequences."""
-    head_blocks = spec.kv_heads * math.ceil(spec.group / _TILE)
-    partial_bytes = min(spec.group, _TILE) * 4 * (spec.head_dim + 4)
+    head_blocks = spec.kv_heads * math.ceil(spec.group / _tile_rows(spec))
+    partial_bytes = min(spec.group, _tile_rows(spec)) * 4 * (spec.head_dim + 4)
 
     def shared_bytes(warps: int, stages: int) -> int:
         pipeline = max(stages * _shared_rows(spec, 2 * _TILE), partial_bytes)
-        return _shared_heads(spec, _TILE) + _shared_rows(spec, 2) + warps * pipeline
+        return _shared_heads(spec, _tile_rows(spec)) + _shared_rows(spec, 2) + warps * pipeline
 
     def variant(warps: int, stages: int, blocks_per_sm: int, max_rows: int | None = None) -> Variant:
         splits = max(1, blocks_per_sm * kernels.architecture.processors // head_blocks)
@@ -65,7 +66,7 @@ def _decode_variants(kernels: KernelSet, spec: AttentionSpec) -> list[Variant]:
         assert partials // 2 <= COUNTERS
         launch = kernels.launch(
             "attention/attention_decode.cuh",
-            _config(spec, WARPS=warps, STAGES=stages, SPLITS=splits),
+            dict(config, WARPS=warps, STAGES=stages, SPLITS=splits),
             [head_blocks, Extent(splits, {SEQUENCES: 1})],
             32 * warps,
             [*_PAGING, *_gains(spec), "out", WORKSPACE, SEQUENCES, TABLE_WIDTH, _sinks(spec)],
@@ -79,51 +80,57 @@ def _decode_variants(kernels: KernelSet, spec: AttentionSpec) -> list[Variant]:
     if 2 * shared_bytes(4, 3) <= limit:
         # A short step gains more from blocks small enough to start beside the QKV GEMM than from a deep pipeline.
         return [variant(4, 2, 3, _FEW_SEQUENCES), variant(4, 3, 2)]
-    warps, stages = next(choice for choice in [(4, 2), (4, 1), (2, 1)] if shared_bytes(*choice) <= limit)
+    warps, stages = next(choice for choice in [(4, 2), (4, 1), (2, 1), (1, 1)] if shared_bytes(*choice) <= limit)
     return [variant(warps, stages, 2)]
 
 
-def _prefill_launches(kernels: KernelSet, spec: AttentionSpec) -> tuple[Launch, Launch]:
+def _prefill_launches(kernels: KernelSet, spec: AttentionSpec, config: Constants) -> list[Launch]:
+    # `wgmma` reads heads in boxes of 64 columns, and the registers hold no more than two.
+    prefill = _wgmma_prefill if kernels.architecture.has_wgmma and spec.head_dim in (64, 128) else _mma_prefill
+    attend = prefill(kernels, spec, config)
+    return [attend] if spec.shared_kv else [_cache_store(kernels, spec, config), attend]
+
+
+def _cache_store(kernels: KernelSet, spec: AttentionSpec, config: Constants) -> Launch:
     warps = min(spec.kv_heads, 8)
-    store = kernels.launch(
+    return kernels.launch(
         "attention/cache_store.cuh",
-        _config(spec, WARPS=warps),
+        dict(config, WARPS=warps),
         [EACH_ROW],
         32 * warps,
         [*_PAGING, _gains(spec)[1], SEQUENCES, TABLE_WIDTH],
     )
-    # `wgmma` reads heads in boxes of 64 columns, and the registers hold no more than two.
-    attend = _wgmma_prefill if kernels.architecture.has_wgmma and spec.head_dim in (64, 128) else _mma_prefill
-    return store, attend(kernels, spec)
 
 
-def _mma_prefill(kernels: KernelSet, spec: AttentionSpec) -> Launch:
+def _mma_prefill(kernels: KernelSet, spec: AttentionSpec, config: Constants) -> Launch:
     # Two tiles a warp halve the reads of K and V from shared memory, where the registers allow it.
     tiles = 2 if spec.head_dim <= 128 and kernels.architecture.number >= 80 else 1
 
-    def shared_bytes(warps: int, keys: int) -> int:
-        return _shared_heads(spec, warps * tiles * _TILE) + _shared_rows(spec, 4 * keys)
+    def shared_bytes(warps: int, keys: int, buffers: int) -> int:
+        return _shared_heads(spec, warps * tiles * _tile_rows(spec)) + _shared_rows(spec, 2 * buffers * keys)
 
-    choices = [(4, 64 if spec.kv_bits == 16 else 32), (4, 32), (4, 16), (2, 16)]  # dequantising takes registers
-    warps, keys = next(choice for choice in choices if shared_bytes(*choice) <= kernels.architecture.shared_bytes)
+    first = (8, 32, 2) if _tile_rows(spec) < _TILE else (4, 64 if spec.kv_bits == 16 else 32, 2)  # as registers allow
+    choices = (first, (4, 32, 2), (4, 16, 2), (2, 16, 2), (2, 16, 1))
+    warps, keys, buffers = next(each for each in choices if shared_bytes(*each) <= kernels.architecture.shared_bytes)
     return kernels.launch(
         "attention/attention_prefill.cuh",
-        _config(spec, WARPS=warps, TILES=tiles, KEYS=keys),
-        _prefill_grid(spec, warps * tiles * _TILE),
+        dict(config, WARPS=warps, TILES=tiles, KEYS=keys, BUFFERS=buffers),
+        _prefill_grid(spec, warps * tiles * _tile_rows(spec)),
         32 * warps,
         _prefill_arguments(spec),
-        shared_bytes(warps, keys),
+        shared_bytes(warps, keys, buffers),
+        blocks_per_sm=1 if warps > 4 else None,
     )
 
 
-def _wgmma_prefill(kernels: KernelSet, spec: AttentionSpec) -> Launch:
+def _wgmma_prefill(kernels: KernelSet, spec: AttentionSpec, config: Constants) -> Launch:
     """Two warpgroups of queries share an SM. Where two rings fit, each is a block, and hides the other's start."""
     warps, stages, blocks_per_sm = (8, 6, 1) if spec.head_dim == 128 else (4, 8, 2)
     keys = spec.head_dim
     ring_bytes = stages * (2 * keys * spec.head_dim + 16)
     return kernels.launch(
         "attention/attention_wgmma.cuh",
-        _config(spec, WARPS=warps, TILES=1, KEYS=keys, STAGES=stages, BLOCKS_PER_SM=blocks_per_sm),
+        dict(config, WARPS=warps, TILES=1, KEYS=keys, STAGES=stages, BLOCKS_PER_SM=blocks_per_sm),
         _prefill_grid(spec, warps * _TILE),
         32 * warps + 128,
         _prefill_arguments(spec),
@@ -142,11 +149,16 @@ def _prefill_arguments(spec: AttentionSpec) -> list[str]:
 
 
 def _gains(spec: AttentionSpec) -> tuple[str, str]:
-    return (NULL, NULL) if spec.norm_epsilon is None else ("q_gain", "k_gain")
+    return (NULL, NULL) if spec.norm_epsilon is None else ("q_gain", NULL if spec.shared_kv else "k_gain")
 
 
 def _sinks(spec: AttentionSpec) -> str:
     return "sinks" if spec.sinks else NULL
+
+
+def _tile_rows(spec: AttentionSpec) -> int:
+    """As flash.cuh has it."""
+    return _TILE if spec.head_dim <= 256 else _TILE // 2
 
 
 def _shared_rows(spec: AttentionSpec, count: int) -> int:
@@ -159,12 +171,21 @@ def _shared_heads(spec: AttentionSpec, count: int) -> int:
     return count * (2 * spec.head_dim + 16)
 
 
-def _config(spec: AttentionSpec, **more: Constant) -> dict[str, Constant]:
+def _config(spec: AttentionSpec) -> dict[str, Constant]:
     run, unrotated = mixing_run(spec.head_dim), spec.head_dim // 2 - len(spec.frequencies)
+    first = {part: spec.columns(part).start // spec.head_dim for part in spec.projected}
     return {
         "HEADS": spec.heads,
         "KV_HEADS": spec.kv_heads,
         "HEAD_DIM": spec.head_dim,
+        "QKV_HEADS": sum(spec.projected.values()),
+        "FIRST_QUERY": first["q"],
+        "FIRST_KEY": first.get("k", 0),
+        "FIRST_VALUE": first.get("v", first.get("k", 0)),
+        "GATED": spec.gated,
+        "VALUE_NORM": spec.value_norm and spec.norm_epsilon is not None,
+        "SHARED_KV": spec.shared_kv,
+        "TILE_ROWS": _tile_rows(spec),
         "PAGE": PAGE_SIZE,
         "frequency": (*spec.frequencies, *[0.0] * unrotated),
         "ROTARY_COLUMNS": len(spec.frequencies),
@@ -178,5 +199,4 @@ def _config(spec: AttentionSpec, **more: Constant) -> dict[str, Constant]:
         "NORMALISED": spec.norm_epsilon is not None,
         "EPSILON": spec.norm_epsilon or 0.0,
         "SCORE_SCALE": math.log2(math.e) * spec.scale,
-        **more,
     }

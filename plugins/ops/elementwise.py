@@ -33,22 +33,27 @@ def splice(kernels: KernelSet, width: int) -> Routine:
     return _routine(launch, inputs, {"out": width})
 
 
-def rms_norm(kernels: KernelSet, width: int, epsilon: float, add: bool, scale: float = 1.0) -> Routine:
-    """RMSNorm. With `add`, it normalises x * scale + y, and gives that sum too."""
-    threads = _threads(width)
-    constants = {"WIDTH": width, "EPSILON": epsilon, "ADD": add, "SCALE": scale, "THREADS": threads}
+def rms_norm(kernels: KernelSet, width: int, epsilon: float, add: bool, scale: float = 1.0, runs: int = 1) -> Routine:
+    """RMSNorm of each of a row's `runs`. With `add`, it normalises x * scale + y, and gives that sum too."""
+    threads, grid = _threads(width // runs), [Extent(factors={ROWS: runs})]
+    constants = {"WIDTH": width // runs, "EPSILON": epsilon, "ADD": add, "SCALE": scale, "THREADS": threads}
     arguments = ["x", "y", "gain", "out", "sum"] if add else ["x", NULL, "gain", "out", NULL]
-    launch = kernels.launch(
-        "elementwise/rms_norm.cuh", constants, [EACH_ROW], threads, arguments, shared_bytes=4 * threads // 32
-    )
+    launch = kernels.launch("elementwise/rms_norm.cuh", constants, grid, threads, arguments, 4 * threads // 32)
     if add:
         return _routine(launch, ("x", "y", "gain"), {"out": width, "sum": width})
     return _routine(launch, ("x", "gain"), {"out": width})
 
 
 def glu(kernels: KernelSet, width: int, function: str, limit: float = 0) -> Routine:
-    launch = per_vector(kernels, "elementwise/glu_rows.cuh", width, ["x", "out"], **gate_constants(function, limit))
+    constants = gate_constants(function, limit) | {"HALVES": True}
+    launch = per_vector(kernels, "elementwise/glu_rows.cuh", width, ["x", "x", "out"], **constants)
     return _routine(launch, ("x",), {"out": width})
+
+
+def gate(kernels: KernelSet, width: int, function: str) -> Routine:
+    constants = gate_constants(function, 0) | {"HALVES": False}
+    launch = per_vector(kernels, "elementwise/glu_rows.cuh", width, ["gate", "x", "out"], **constants)
+    return _routine(launch, ("x", "gate"), {"out": width})
 
 
 def gate_constants(function: str | None, limit: float) -> dict[str, Constant]:
@@ -58,9 +63,20 @@ def gate_constants(function: str | None, limit: float) -> dict[str, Constant]:
 
 def scale_add(kernels: KernelSet, width: int, scale: float, add: bool) -> Routine:
     """x * scale, plus y if `add`."""
-    arguments = ["x", "y" if add else NULL, "out"]
-    launch = per_vector(kernels, "elementwise/scale_add.cuh", width, arguments, SCALE=scale, ADD=add)
+    arguments = ["x", "y" if add else NULL, NULL, "out"]
+    launch = per_vector(kernels, "elementwise/scale_add.cuh", width, arguments, SCALE=scale, ADD=add, LEARNT=False)
     return _routine(launch, ("x", "y") if add else ("x",), {"out": width})
+
+
+def learnt_scale(kernels: KernelSet, width: int) -> Routine:
+    arguments = ["x", NULL, "factor", "out"]
+    launch = per_vector(kernels, "elementwise/scale_add.cuh", width, arguments, SCALE=1.0, ADD=False, LEARNT=True)
+    return _routine(launch, ("x", "factor"), {"out": width})
+
+
+def soft_cap(kernels: KernelSet, width: int, limit: float) -> Routine:
+    launch = per_vector(kernels, "elementwise/soft_cap.cuh", width, ["x", "out"], LIMIT=float(limit))
+    return _routine(launch, ("x",), {"out": width})
 
 
 def permute(kernels: KernelSet, source_width: int, width: int) -> Routine:
@@ -73,12 +89,22 @@ def permute(kernels: KernelSet, source_width: int, width: int) -> Routine:
 def concat(kernels: KernelSet, widths: Sequence[int]) -> Routine:
     parts = tuple(f"part_{index}" for index in range(len(widths)))
     launches = tuple(
-        per_vector(
-            kernels, "elementwise/place_columns.cuh", width, [part, "out"], FIRST=end - width, OUT_WIDTH=sum(widths)
-        )
+        _place_columns(kernels, part, width, source=(0, width), out=(end - width, sum(widths)))
         for part, width, end in zip(parts, widths, itertools.accumulate(widths), strict=True)
     )
     return Routine(parts, {"out": sum(widths)}, {ROWS: (0, 0)}, (Variant(launches),))
+
+
+def columns(kernels: KernelSet, source_width: int, start: int, end: int) -> Routine:
+    width = end - start
+    launch = _place_columns(kernels, "x", width, source=(start, source_width), out=(0, width))
+    return _routine(launch, ("x",), {"out": width})
+
+
+def _place_columns(kernels: KernelSet, x: str, width: int, source: tuple[int, int], out: tuple[int, int]) -> Launch:
+    """`source` and `out` each give the first column, and the width of the whole."""
+    constants = dict(zip(("SOURCE_FIRST", "SOURCE_WIDTH", "FIRST", "OUT_WIDTH"), (*source, *out), strict=True))
+    return per_vector(kernels, "elementwise/place_columns.cuh", width, [x, "out"], **constants)
 
 
 def quantise_rows(kernels: KernelSet, width: int, stride: int, activations: str, interleaved: bool) -> Launch:

@@ -17,6 +17,7 @@ from lmkiln.artifacts.programs.cuda import (
     Launch,
     Routine,
     Variant,
+    scratch_after,
 )
 from lmkiln.plugins.cuda.codegen import Constant, KernelSet
 from lmkiln.plugins.ops.elementwise import per_vector, quantise_rows
@@ -35,7 +36,7 @@ _SORT_THREADS = 512
 
 @dataclass(frozen=True)
 class RouterShape:
-    """A router's sizes, and the fields of the IR's `Route` that the kernel implements."""
+    """A router's sizes, and the fields of the IR's `Route`."""
 
     width: int
     experts: int
@@ -47,6 +48,7 @@ class RouterShape:
     corrected: bool
     groups: int
     top_groups: int
+    rescaled: bool
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ def route(kernels: KernelSet, shape: RouterShape) -> Routine:
     """Outputs have the plan's type, so each int32 choice takes two of its elements."""
     constants: dict[str, Constant] = {name.upper(): value for name, value in vars(shape).items() if name != "score"}
     constants |= {"SIGMOID": shape.score == "sigmoid", "SMALLEST_TOTAL": SMALLEST_TOTAL, "WARPS": _ROUTER_WARPS}
-    biases = ["bias" if shape.biased else NULL, "correction" if shape.corrected else NULL]
+    has = {"bias": shape.biased, "correction": shape.corrected, "scales": shape.rescaled}
+    vectors = [name if has[name] else NULL for name in has]
 
     def variant(max_rows: int | None, rows: int) -> Variant:
         launch = kernels.launch(
@@ -77,12 +80,12 @@ def route(kernels: KernelSet, shape: RouterShape) -> Routine:
             constants | {"ROWS": rows},
             [Extent(factors={ROWS: 1}, divisor=rows), math.ceil(shape.experts / _ROUTER_WARPS)],
             32 * _ROUTER_WARPS,
-            ["x", "router", *biases, "choices", "weights", WORKSPACE, ROWS],
+            ["x", "router", *vectors, "choices", "weights", WORKSPACE, ROWS],
         )
         return Variant((launch,), max_rows, workspace_bytes=COUNTER_BYTES + 4 * shape.experts * (max_rows or MAX_ROWS))
 
     return Routine(
-        inputs=("x", "router", *(name for name in biases if name != NULL)),
+        inputs=("x", "router", *(name for name in vectors if name != NULL)),
         outputs={"choices": 2 * shape.top_k, "weights": shape.top_k},
         sizes={ROWS: (0, 0)},
         variants=tuple(itertools.starmap(variant, _ROUTER_ROWS.items())),
@@ -128,9 +131,7 @@ class _Step:
         }
         if self.rounds:
             sizes |= {"row_scales": 4 * rows, "row_codes": rows * CHUNK * max(shape.gate_up.chunks, shape.down.chunks)}
-        *starts, end = itertools.accumulate(
-            (128 * math.ceil(size / 128) for size in sizes.values()), initial=COUNTER_BYTES
-        )
+        scratch, end = scratch_after(0, sizes)
         combined = ["routed", "choices", self.first, "places", "weights", "out"]
         launches = (
             *(self._sort() if self.sorted else ()),
@@ -138,7 +139,7 @@ class _Step:
             *self._product("down", "inner", "routed"),
             per_vector(self.kernels, "experts/combine_rows.cuh", hidden, combined, **self.constants),
         )
-        return Variant(launches, self.max_rows, workspace_bytes=end, scratch=dict(zip(sizes, starts, strict=True)))
+        return Variant(launches, self.max_rows, workspace_bytes=end, scratch=scratch)
 
     def _config(self, linear: GemmShape) -> GemmConfig:
         architecture = self.kernels.architecture

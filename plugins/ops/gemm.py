@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.artifacts.formats.layouts import CHUNK
-from lmkiln.artifacts.programs.cuda import COUNTER_BYTES, MAX_ROWS, ROWS, Routine, Variant
+from lmkiln.artifacts.programs.cuda import MAX_ROWS, ROWS, Routine, Variant, scratch_after
 from lmkiln.plugins.cuda.architectures import Architecture
 from lmkiln.plugins.cuda.codegen import KernelSet
 from lmkiln.plugins.ops.elementwise import quantise_rows
@@ -52,15 +52,11 @@ def _variant(kernels: KernelSet, shape: GemmShape, config: GemmConfig, max_rows:
     if not shape.rounds_activations:
         return product
     stride = shape.chunks * CHUNK
-    scales = math.ceil(max(product.workspace_bytes, COUNTER_BYTES) / 128) * 128
-    codes = scales + 4 * 2 * MAX_ROWS  # a block also reads the scales of its rows that lie past the last
+    # A block also reads the scales of its rows that lie past the last.
+    sizes = {"row_scales": 4 * 2 * MAX_ROWS, "row_codes": stride * (product.max_rows or MAX_ROWS)}
+    scratch, end = scratch_after(product.workspace_bytes, sizes)
     quantise = quantise_rows(kernels, shape.k, stride, shape.activations, interleaved=shape.kernel.requantises)
-    return replace(
-        product,
-        launches=(quantise, *product.launches),
-        workspace_bytes=codes + stride * (product.max_rows or MAX_ROWS),
-        scratch={"row_scales": scales, "row_codes": codes},
-    )
+    return replace(product, launches=(quantise, *product.launches), workspace_bytes=end, scratch=scratch)
 
 
 def choose_config(architecture: Architecture, shape: GemmShape, max_rows: int | None) -> GemmConfig:

@@ -71,7 +71,7 @@ def _define_creator(trt: Any, plugins: Plugins) -> Any:
             for interface in interfaces:
                 interface.__init__(self)
             self.plugin_name, self.plugin_version, self.plugin_namespace = name, PLUGIN_VERSION, NAMESPACE
-            self.num_outputs = len(spec.routine.outputs) + (spec.in_place is not None)
+            self.num_outputs = len(spec.typed_as)
             self.name, self.spec = name, spec
             self._enqueue: Enqueue | None = None
 
@@ -91,7 +91,7 @@ def _define_creator(trt: Any, plugins: Plugins) -> Any:
             return trt.PluginFieldCollection([trt.PluginField(FIELD, self._field, trt.PluginFieldType.INT8)])
 
         def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
-            return [input_types[0]] * int(self.num_outputs)
+            return [input_types[index] for index in self.spec.typed_as]
 
         @plugins.guard
         def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], builder: Any) -> list[Any]:
@@ -100,11 +100,11 @@ def _define_creator(trt: Any, plugins: Plugins) -> Any:
             for width in self.spec.routine.outputs.values():
                 shapes.append(trt.DimsExprs(2))
                 shapes[-1][0], shapes[-1][1] = inputs[index][axis], builder.constant(width)
-            return shapes if self.spec.in_place is None else [*shapes, trt.DimsExprs(inputs[self.spec.in_place])]
+            return [*shapes, *(trt.DimsExprs(inputs[pool]) for pool in self.spec.pools)]
 
         @plugins.guard
         def supports_format_combination(self, position: int, tensors: Sequence[Any], inputs: int) -> bool:
-            expected = getattr(trt.DataType, self.spec.input_types[position if position < inputs else 0])
+            expected = getattr(trt.DataType, self.spec.input_types[(*range(inputs), *self.spec.typed_as)[position]])
             offered = tensors[position].desc
             return bool(offered.type == expected and offered.format == trt.TensorFormat.LINEAR)
 
@@ -130,14 +130,15 @@ def _define_creator(trt: Any, plugins: Plugins) -> Any:
             workspace: int,
             stream: int,
         ) -> None:
-            if self.spec.in_place is not None and outputs[-1] != inputs[self.spec.in_place]:
-                raise CheckError("TensorRT gave it a copy of the KV pool, where writes would be lost.")
+            results = len(self.spec.routine.outputs)
+            if [*outputs[results:]] != [inputs[pool] for pool in self.spec.pools]:
+                raise CheckError("TensorRT gave it a copy of a pool, where writes would be lost.")
             if self._enqueue is None:
                 if self.spec.kernels not in plugins.kernels:
                     raise CheckError("Its kernels are not loaded. An engine with plugins runs through lmkiln.load.")
                 self._enqueue = plugins.kernels[self.spec.kernels].enqueuer(self.spec)
             shapes = [tuple(descriptor.dims) for descriptor in input_descriptors]
-            self._enqueue(shapes, [*inputs, *outputs[: len(self.spec.routine.outputs)]], workspace, stream)
+            self._enqueue(shapes, [*inputs, *outputs[:results]], workspace, stream)
 
     class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc]
         def __init__(self, name: str) -> None:

@@ -44,13 +44,23 @@ class PluginSpec:
     version: int = SPEC_VERSION
     routine: Routine  # that of a collective has shapes, and nothing to launch
     kernels: str  # its `KernelIndex`'s name
-    input_types: tuple[str, ...]  # TensorRT's names; the outputs have the first input's
-    in_place: int | None = None  # the input that it writes to, which TensorRT sees as one more output
+    input_types: tuple[str, ...]  # TensorRT's names; the routine's outputs have the first input's
+    in_place: tuple[int, ...] | int | None = ()  # as `pools` gives it. Format version 1 has one, or null
     widths: tuple[int, ...] = ()  # of each rank's part, in an all-gather
 
     @property
     def is_collective(self) -> bool:
         return not self.routine.variants
+
+    @property
+    def pools(self) -> tuple[int, ...]:
+        """The inputs that it writes to, which TensorRT sees as more outputs."""
+        return (self.in_place,) if isinstance(self.in_place, int) else self.in_place or ()
+
+    @property
+    def typed_as(self) -> tuple[int, ...]:
+        """For each output, the input whose type it has."""
+        return (0,) * len(self.routine.outputs) + self.pools
 
     def encode(self) -> bytes:
         return serde.encode(self)

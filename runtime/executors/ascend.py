@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts.plans import pages_for
+from lmkiln.artifacts.plans import PAGE_TABLE, pages_for
 from lmkiln.artifacts.programs import ascend
 from lmkiln.artifacts.programs.ascend import PAGE_SIZE
 from lmkiln.runtime.executors.base import Executor
@@ -51,7 +51,7 @@ class AscendExecutor(Executor):
 
     def _run(self, batch: Batch) -> Tensor:
         table_width, slots = max(map(_pages_of, batch.seqs)), batch.slots(PAGE_SIZE)
-        packed = PackedBatch(batch, table_width, pinned=False)
+        packed = PackedBatch(batch, batch.page_table, {PAGE_TABLE: table_width}, pinned=False)
         inputs = {
             **packed.views(packed.host),
             **batch.image_inputs(self.plan, self.device),

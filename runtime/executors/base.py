@@ -3,14 +3,15 @@
 import bisect
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts.plans import pages_for, window_span
+from lmkiln.artifacts.plans import STATE_SLOTS, WINDOW_TABLE, first_in_window, pages_for, window_span
 from lmkiln.errors import UsageError
-from lmkiln.runtime.executors.batch import Batch
+from lmkiln.runtime.executors.batch import Batch, SeqSlice, Tables
 from lmkiln.runtime.limits import Limits
 from lmkiln.runtime.sessions.base import Session
 
@@ -131,6 +132,20 @@ class Executor(ABC):
             name: self._zeros((self.state_count + 1, *state.shape), state.element(self.key))
             for name, state in self.plan.states.items()
         }
+
+    def state_tables(self, seqs: Sequence[SeqSlice]) -> Tables:
+        """Each sequence's `STATE_SLOTS` and `WINDOW_TABLE`, if the plan takes them. One with none gets spares."""
+        tables: Tables = {}
+        if self.state_count:
+            tables[STATE_SLOTS] = [seq.state_slots or (self.state_count,) * 2 for seq in seqs]
+        if self.window_count:
+            tables[WINDOW_TABLE] = [self._window_pages(seq) for seq in seqs]
+        return tables
+
+    def _window_pages(self, seq: SeqSlice) -> list[int]:
+        size, held = self.plan.page_size, seq.window_pages
+        indices = range(first_in_window(seq.start, self.plan.window, size), pages_for(seq.end, size))
+        return [held[index] if held else self.window_count + index % self.spare_windows for index in indices]
 
     def _states_within(self, budget: float) -> int:
         """The slots that fit in half the budget, and in whatever the pages have no use for."""

@@ -15,6 +15,8 @@ from lmkiln.artifacts.plans import Plan
 
 _ALIGNMENT = 64  # int32s; TensorRT wants 256 bytes
 
+Tables = dict[str, list[Sequence[int]]]  # the inputs that have a row for each sequence, by name
+
 
 class StepShape(NamedTuple):
     """The sizes of a step's inputs."""
@@ -66,6 +68,10 @@ class Batch:
     def shape(self) -> StepShape:
         tokens, outputs = sum(len(seq.token_ids) for seq in self.seqs), sum(seq.outputs for seq in self.seqs)
         return StepShape(tokens, len(self.seqs), outputs)
+
+    @property
+    def page_table(self) -> Tables:
+        return {plans.PAGE_TABLE: [seq.pages for seq in self.seqs]}
 
     def slots(self, page_size: int) -> list[tuple[int, int]]:
         """For each token, the page and the row within it where its key and value go."""
@@ -135,10 +141,13 @@ class PackedBatch:
     """All of a batch's arrays in one host buffer, so that one copy takes them to the device.
 
     Given a larger `shape`, it pads them: with sequences of no tokens, and then tokens of no sequence. The layout
-    depends on the shape alone, which a captured graph relies on. A `table_width` of zero leaves the page table empty.
+    depends on the shape alone, which a captured graph relies on, and on the `widths` of the tables, whose rows are cut
+    or padded to fit.
     """
 
-    def __init__(self, batch: Batch, table_width: int, pinned: bool, shape: StepShape | None = None) -> None:
+    def __init__(
+        self, batch: Batch, tables: Tables, widths: Mapping[str, int], pinned: bool, shape: StepShape | None = None
+    ) -> None:
         seqs, shape = batch.seqs, shape or batch.shape
         starts = [0, *itertools.accumulate(len(seq.token_ids) for seq in seqs)]
         lists = {
@@ -155,10 +164,10 @@ class PackedBatch:
             plans.POSITIONS: shape.tokens,
             plans.QUERY_STARTS: shape.sequences + 1,
             plans.LOGIT_ROWS: max(shape.outputs, 1),  # no plan takes an empty tensor
-            plans.PAGE_TABLE: shape.sequences * table_width,
+            **{name: shape.sequences * width for name, width in widths.items()},
         }
 
-        self._table_shape = (shape.sequences, table_width)
+        self._widths = widths
         self._spans, end = {}, 0
         for name, size in sizes.items():
             self._spans[name] = slice(end, end + size)
@@ -169,12 +178,11 @@ class PackedBatch:
         array.fill(0)
         for name, items in lists.items():
             array[self._spans[name]][: len(items)] = items
-        if table_width:
-            for row, seq in zip(array[self._spans[plans.PAGE_TABLE]].reshape(self._table_shape), seqs, strict=False):
-                row[: len(seq.pages)] = seq.pages[:table_width]
+        for name, rows in tables.items():
+            for place, row in zip(array[self._spans[name]].reshape(-1, widths[name]), rows, strict=False):
+                place[: len(row)] = row[: len(place)]
 
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
         """The arrays within `host`, or within a copy of it."""
         views = {name: buffer[span] for name, span in self._spans.items()}
-        views[plans.PAGE_TABLE] = views[plans.PAGE_TABLE].view(self._table_shape)
-        return views
+        return views | {name: views[name].view(-1, width) for name, width in self._widths.items()}

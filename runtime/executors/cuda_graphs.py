@@ -72,8 +72,8 @@ class GraphedExecutor(Executor):
 
     def __init__(self, session: KernelSession, limits: Limits) -> None:
         super().__init__(session, limits)
-        self._shapes = GraphShapes(self.plan.max_tokens, self.max_sequences, session.padded_sequences)
-        session.attach_state(self.allocate_pools())
+        session.attach_state(self.allocate_pools() | self.allocate_states())
+        self._shapes = self._graph_shapes()
         table_width = pages_for(self.artifact.manifest.dimensions.context, self.plan.page_size)
         self._inputs = StepInputs(self.plan, self.device, table_width, spare_page=self.page_count)
         self._replays: dict[StepShape, Callable[[], Tensor]] = {}
@@ -85,15 +85,21 @@ class GraphedExecutor(Executor):
         model = self.artifact.manifest.dimensions
         hidden = math.isqrt(model.parameters // (12 * model.layers))  # a layer has about 12 * hidden**2 weights
         step = self.plan.max_tokens * _LIVE_HIDDEN_STATES * hidden + self.max_sequences * model.vocabulary
-        return 2 * step * self.session.dtype.itemsize + len(self._shapes.all) * model.layers * _GRAPH_BYTES_PER_LAYER
+        return (
+            2 * step * self.session.dtype.itemsize
+            + len(self._graph_shapes().all) * model.layers * _GRAPH_BYTES_PER_LAYER
+        )
 
     def forward(self, batch: Batch) -> Tensor:
-        shape = batch.shape
+        shape, tables = batch.shape, self.state_tables(batch.seqs)
         if self._replays and (padded := self._shapes.holding(shape)):
-            self._inputs.load(batch, padded)
+            self._inputs.load(batch, tables, padded)
             return self._replays[padded]()[: shape.outputs]
-        self._inputs.load(batch, shape)
+        self._inputs.load(batch, tables, shape)
         return self.session.run(self._inputs.views(shape), shape.outputs)[LOGITS]
+
+    def _graph_shapes(self) -> GraphShapes:
+        return GraphShapes(self.plan.max_tokens, self.max_sequences, self.session.padded_sequences)
 
     def _capture(self) -> None:
         recorder = driver.GraphRecorder()
@@ -101,6 +107,6 @@ class GraphedExecutor(Executor):
             self._replays[shape] = self._record(recorder, shape)
 
     def _record(self, recorder: driver.GraphRecorder, shape: StepShape) -> Callable[[], Tensor]:
-        self._inputs.load(Batch([]), shape)
+        self._inputs.load(Batch([]), {}, shape)
         run, inputs = self.session.for_capture(), self._inputs.views(shape)
         return recorder.record(lambda: run(inputs, shape.outputs)[LOGITS], keep_result=False)

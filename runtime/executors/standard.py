@@ -1,14 +1,14 @@
 """The executor of plans of standard ONNX ops, which read the KV cache and leave writing it to us."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from lmkiln.artifacts import plans
 from lmkiln.runtime.executors.base import Executor
-from lmkiln.runtime.executors.batch import Batch, PackedBatch, SeqSlice
+from lmkiln.runtime.executors.batch import Batch, PackedBatch
 from lmkiln.runtime.executors.run_costs import RunCosts
 from lmkiln.runtime.executors.runs import RunLimit, divide
 from lmkiln.runtime.limits import Limits
@@ -67,29 +67,25 @@ class StandardExecutor(Executor):
 
     def _inputs(self, batch: Batch, table_width: int) -> NamedTensors:
         """What changes from run to run. Most of it is still on the host."""
-        packed = PackedBatch(batch, table_width, pinned=False)
+        tables, widths = self.state_tables(batch.seqs) | batch.page_table, {plans.PAGE_TABLE: table_width}
+        slots = {_SLOTS: batch.slots(self.plan.page_size)}
+        if self.states:
+            widths[plans.STATE_SLOTS] = 2
+        if self.plan.window:
+            widths[plans.WINDOW_TABLE], slots[_WINDOW_SLOTS] = self._windows(batch, tables[plans.WINDOW_TABLE])
+        packed = PackedBatch(batch, tables, widths, pinned=False)
         inputs = packed.views(packed.host) | batch.image_inputs(self.plan, self.device)
         del inputs[plans.QUERY_STARTS]
-        if self.states:
-            slots = [seq.state_slots or (self.state_count,) * 2 for seq in batch.seqs]
-            inputs[plans.STATE_SLOTS] = torch.tensor(slots, dtype=torch.int32)
-        if self.plan.window:
-            inputs |= self._window_inputs(batch)
-        return inputs | {_SLOTS: torch.tensor(batch.slots(self.plan.page_size))}
+        return inputs | {name: torch.tensor(places) for name, places in slots.items()}
 
-    def _window_inputs(self, batch: Batch) -> NamedTensors:
-        size = self.plan.page_size
-
-        def page(seq: SeqSlice, index: int) -> int:
-            return seq.window_pages[index] if seq.window_pages else self.window_count + index % self.spare_windows
-
-        def history(seq: SeqSlice) -> Tensor:
-            indices = range(plans.first_in_window(seq.start, self.plan.window, size), plans.pages_for(seq.start, size))
-            return torch.tensor([page(seq, index) for index in indices] or [0], dtype=torch.int32)
-
-        slots = [(page(seq, at // size), at % size) for seq in batch.seqs for at in range(seq.start, seq.end)]
-        table = pad_sequence([*map(history, batch.seqs)], batch_first=True)
-        return {plans.WINDOW_TABLE: table, _WINDOW_SLOTS: torch.tensor(slots)}
+    def _windows(self, batch: Batch, table: Sequence[Sequence[int]]) -> tuple[int, list[tuple[int, int]]]:
+        """The width of the window table that holds every history, and each token's slot in the windowed pools."""
+        size, width, slots = self.plan.page_size, 1, []
+        for seq, pages in zip(batch.seqs, table, strict=True):
+            first = plans.first_in_window(seq.start, self.plan.window, size)
+            width = max(width, plans.pages_for(seq.start, size) - first)
+            slots += [(pages[at // size - first], at % size) for at in range(seq.start, seq.end)]
+        return width, slots
 
     def _run(self, run: Run, inputs: NamedTensors) -> Tensor:
         """Runs the plan and stores its new rows, all on the device. Returns the logits."""

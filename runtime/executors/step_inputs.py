@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts.plans import IMAGE_MASK, PAGE_TABLE, TOKEN_IDS, Plan
-from lmkiln.runtime.executors.batch import Batch, PackedBatch, SeqSlice, StepShape
+from lmkiln.artifacts.plans import IMAGE_MASK, PAGE_TABLE, STATE_SLOTS, TOKEN_IDS, WINDOW_TABLE, Plan, window_span
+from lmkiln.runtime.executors.batch import Batch, PackedBatch, SeqSlice, StepShape, Tables
 
 
 class StepInputs:
@@ -15,21 +15,25 @@ class StepInputs:
 
     def __init__(self, plan: Plan, device: torch.device, table_width: int, spare_page: int) -> None:
         self._plan, self._device = plan, device
+        self._widths = {STATE_SLOTS: 2} if plan.states else {}  # of the tables that the host sends whole
+        if plan.window:
+            self._widths[WINDOW_TABLE] = min(window_span(plan.max_tokens, plan.window, plan.page_size), table_width)
         largest = StepShape(plan.max_tokens, plan.max_sequences + 1, plan.max_tokens)
-        self._packed = self._pack(Batch([]), largest).host.to(device)
+        self._packed = self._pack(Batch([]), {}, largest).host.to(device)
         self._table = PageTable(plan.max_sequences, table_width, spare_page, device)
         self._images = Batch([SeqSlice(range(plan.max_tokens), 0, [])]).image_inputs(plan, device)
         self._holds_images = False
 
     def views(self, shape: StepShape) -> dict[str, Tensor]:
         """Where a step of that shape finds its inputs."""
-        views = self._pack(Batch([]), shape).views(self._packed)
-        views[PAGE_TABLE] = self._table.in_step_order[: shape.sequences]
+        views = self._pack(Batch([]), {}, shape).views(self._packed)
+        if PAGE_TABLE in self._plan.inputs:
+            views[PAGE_TABLE] = self._table.in_step_order[: shape.sequences]
         return views | {name: buffer[: shape.tokens] for name, buffer in self._images.items()}
 
-    def load(self, batch: Batch, shape: StepShape) -> None:
+    def load(self, batch: Batch, tables: Tables, shape: StepShape) -> None:
         """Copies a batch in, padded to that shape."""
-        packed = self._pack(batch, shape)
+        packed = self._pack(batch, tables, shape)
         self._packed[: len(packed.host)].copy_(packed.host, non_blocking=True)
         if (sampled := batch.prev_token_ids) is not None:
             packed.views(self._packed)[TOKEN_IDS][: len(sampled)].copy_(sampled)
@@ -45,8 +49,8 @@ class StepInputs:
             for name, rows in batch.image_inputs(self._plan, self._device).items():
                 self._images[name][: len(rows)] = rows
 
-    def _pack(self, batch: Batch, shape: StepShape) -> PackedBatch:
-        return PackedBatch(batch, 0, self._device.type == "cuda", shape)
+    def _pack(self, batch: Batch, tables: Tables, shape: StepShape) -> PackedBatch:
+        return PackedBatch(batch, tables, self._widths, self._device.type == "cuda", shape)
 
 
 class PageTable:

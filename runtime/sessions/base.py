@@ -114,7 +114,7 @@ class KernelSession(Session):
 
     @abstractmethod
     def attach_state(self, pools: NamedTensors) -> None:
-        """Gives it the caches, before its first run."""
+        """Gives it the pools of pages and of recurrent state, before its first run."""
 
     @abstractmethod
     def run(self, inputs: NamedTensors, rows: int) -> NamedTensors:

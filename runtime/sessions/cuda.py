@@ -25,8 +25,9 @@ class CudaSession(KernelSession):
         program = files.cuda_program()
         self._calls = program.calls
         self._last_reader = {name: call for call in program.calls for name in call.inputs}
-        writes = [index for index, call in enumerate(program.calls) if self.plan.caches.keys() & call.inputs]
-        self._last_cache_write = max(writes, default=-1)
+        # A pool's first call writes it. Any later one is of a layer that shares it, and only reads.
+        first_calls = {name: index for index, call in reversed([*enumerate(program.calls)]) for name in call.inputs}
+        self._last_cache_write = max((first_calls[pool] for pool in (*self.plan.caches, *self.plan.states)), default=-1)
         self._launchers = {name: Launcher(routine, files.read) for name, routine in program.routines.items()}
         self._resident = dict(self.load_weights(self.device))
         workspace_bytes = max((routine.workspace_bytes for routine in program.routines.values()), default=0)

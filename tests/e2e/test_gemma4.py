@@ -120,7 +120,7 @@ def test_activations_that_overflow_float16_are_refused(tmp_path):
 @pytest.mark.parametrize("target", [name for name, can in TARGETS.items() if VALUE_NORMS not in can.features])
 def test_other_targets_refuse_before_the_weights_are_fetched(checkpoint, tmp_path, monkeypatch, target):
     monkeypatch.setattr(ModelFolder, "fetch_weights", lambda self: pytest.fail("it fetched them"))
-    with pytest.raises(lmkiln.UsageError, match=f"{target} target does not run {VALUE_NORMS}, .* --target onnx"):
+    with pytest.raises(lmkiln.UsageError, match=f"{target} target does not run {VALUE_NORMS}, .* --target .*onnx"):
         lmkiln.compile(checkpoint("gemma4_small"), tmp_path / "out", target=target)
 
 

@@ -154,7 +154,7 @@ def test_act_order_weights_with_a_quantised_cache(tmp_path):
 @pytest.mark.parametrize("target", [name for name, can in TARGETS.items() if RECURRENCE not in can.features])
 def test_other_targets_refuse_before_the_weights_are_fetched(checkpoint, compiled, tmp_path, monkeypatch, target):
     for model in (compiled(DENSE), checkpoint(DENSE)):
-        with pytest.raises(lmkiln.UsageError, match=f"{target} target does not run Gated DeltaNet .* --target onnx"):
+        with pytest.raises(lmkiln.UsageError, match=f"{target} target does not run Gated DeltaNet .* --target .*onnx"):
             lmkiln.compile(model, tmp_path / "out", target=target)
         monkeypatch.setattr(ModelFolder, "fetch_weights", lambda self: pytest.fail("it fetched them"))
 

@@ -10,6 +10,7 @@ from lmkiln.artifacts.formats.base import Float
 from lmkiln.artifacts.formats.fp8 import Fp8Block
 from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.artifacts.formats.int8 import Int8
+from lmkiln.artifacts.recurrent import DeltaNetSpec
 from lmkiln.plugins.cuda import architectures, driver, nvrtc
 from lmkiln.plugins.cuda.architectures import ARCHITECTURES, Gpu
 from lmkiln.plugins.cuda.codegen import KernelSet
@@ -18,6 +19,7 @@ from lmkiln.plugins.ops.attention import attention
 from lmkiln.plugins.ops.experts import ExpertsShape, RouterShape, experts, route
 from lmkiln.plugins.ops.gemm import choose_config, gemm
 from lmkiln.plugins.ops.gemm_configs import GemmShape
+from lmkiln.plugins.ops.recurrent import delta_net
 from tests.plugins.kernels.test_attention import spec_of
 
 
@@ -90,11 +92,22 @@ def test_the_other_row_kernels_build(architecture):
 @pytest.mark.parametrize(("arch", "format"), [("sm_70", Int4(64)), ("sm_75", Float()), ("sm_90", Int4(128))], ids=str)
 def test_a_mixtures_kernels_build_and_do_not_spill(arch, format):
     kernels = KernelSet(ARCHITECTURES[arch], "float16")
-    route(kernels, RouterShape(2048, 160, 8, "sigmoid", True, 2.5, False, True, 8, 4))
+    route(kernels, RouterShape(2048, 160, 8, "sigmoid", True, 2.5, False, True, 8, 4, False))
     linears = GemmShape(1536, 2048, format, gate="silu"), GemmShape(2048, 768, format)
     experts(kernels, ExpertsShape(128, 8, *linears), (1, None))
     for name, source in kernels.sources.items():
         assert " 0 bytes spill stores" in nvrtc.compile_source(source, kernels.architecture.compiler_target).log, name
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_the_recurrent_kernels_do_not_spill(arch):
+    kernels = KernelSet(ARCHITECTURES[arch], "float16")
+    delta_net(kernels, DeltaNetSpec(16, 48, 128, 128, 4, 1e-6), 5120)
+    for name, source in kernels.sources.items():
+        if name.startswith(("causal_conv", "delta")):
+            assert " 0 bytes spill stores" in nvrtc.compile_source(source, kernels.architecture.compiler_target).log, (
+                name
+            )
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
@@ -107,7 +120,7 @@ def test_any_shape_fits_the_shared_memory(architecture):
         for pair in kernel_formats(architecture)
         if pair[0].bits < 16  # cuBLAS multiplies the others
     ]
-    heads = [spec_of(group, 1, size) for group in (1, 16, 71) for size in (16, 128, 256)]
+    heads = [spec_of(group, 1, size) for group in (1, 16, 71) for size in (16, 128, 256, 512)]
     mixtures = [
         experts(kernels, ExpertsShape(count, top_k, GemmShape(2 * i, h, *pair, gate="silu"), GemmShape(h, i, *pair)))
         for count, top_k, h, i in ((1, 1, 128, 32), (8, 2, 6144, 16384), (128, 8, 2048, 768), (512, 10, 2880, 704))
@@ -117,6 +130,7 @@ def test_any_shape_fits_the_shared_memory(architecture):
         *mixtures,
         *(gemm(kernels, shape) for shape in shapes),
         *(attention(kernels, shape) for shape in heads),
+        *(delta_net(kernels, DeltaNetSpec(16, heads, 128, 128, 4, 1e-6), 8192) for heads in (16, 128)),
     ]:
         launches = [launch for variant in routine.variants for launch in variant.launches]
         assert all(launch.shared_bytes <= architecture.shared_bytes and launch.threads <= 1024 for launch in launches)

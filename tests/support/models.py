@@ -104,7 +104,6 @@ _DELTA_NET = {
     "max_position_embeddings": 4096,
 }
 _SHARED_EXPERT = _TWO_OF_SIX | {"num_experts": 6, "shared_expert_intermediate_size": 64}
-# Only `onnx` runs these, and those of `GEMMA4`.
 HYBRIDS = {
     "qwen3_5_text": _DELTA_NET | {"attention_bias": True},
     "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,

@@ -45,14 +45,16 @@ def check_parity(source, output, quant, dtype, kv_bits=(16,), **options):
 
 
 def check_cuts(engine, oracle):
-    """One sequence, whole and then in chunks of awkward lengths, with single tokens between them and at its end."""
-    tokens, executor = models.some_tokens(170), engine._model.executor
-    expected = models.transformers_logits(oracle, tokens)
-    assert models.worst_row_error(engine.logits(tokens), expected) < TOLERANCE["float32"]
+    tokens = models.some_tokens(170)
+    for logits in (engine.logits(tokens), logits_at_awkward_cuts(engine, tokens)):
+        assert models.worst_row_error(logits, models.transformers_logits(oracle, tokens)) < TOLERANCE["float32"]
+
+
+def logits_at_awkward_cuts(engine, tokens):
+    """Of 170 tokens, in chunks of awkward lengths, with single tokens between them and at the end."""
     cuts = itertools.pairwise([0, 1, 3, 4, 35, 68, 133, 165, *range(166, 171)])
     chunks = (SeqSlice(tokens[start:end], start, range(6), end - start) for start, end in cuts)
-    logits = torch.cat([executor.forward(Batch([chunk])) for chunk in chunks])
-    assert models.worst_row_error(logits, expected) < TOLERANCE["float32"]
+    return torch.cat([engine._model.executor.forward(Batch([chunk])).float().cpu() for chunk in chunks])
 
 
 @torch.no_grad()

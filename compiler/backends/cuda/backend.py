@@ -14,7 +14,7 @@ from lmkiln.plugins.cuda.architectures import ARCHITECTURES
 
 
 def lower(graph: ir.Graph, job: LoweringJob) -> Lowered:
-    lowering = KernelLowering(job.key, job.tune)
+    lowering = KernelLowering(graph, job.key, job.tune)
     routines: dict[str, Routine] = {}  # each is named for the first node that needs it
     calls = []
     for node in graph:
@@ -26,11 +26,11 @@ def lower(graph: ir.Graph, job: LoweringJob) -> Lowered:
             calls.append(Call(name, tuple(operands), outputs))
         else:
             calls.append(_library_call(op_of(node), tuple(lowering.operands(node)), outputs))
-    files = {PROGRAM_FILE: serde.encode(Program(routines, tuple(calls))), **lowering.lower_sampler(graph)}
+    files = {PROGRAM_FILE: serde.encode(Program(routines, tuple(calls))), **lowering.lower_sampler()}
     files |= lowering.kernels.build(job.progress)
     features = frozenset(f"call:{call.routine}" for call in calls if call.routine not in routines)
     counts = count_ops(op_of(node).label for node in graph)
-    return Lowered(lowering.plan(graph), files, counts, {"nvrtc": nvrtc.version()}, features)
+    return Lowered(lowering.plan(), files, counts, {"nvrtc": nvrtc.version()}, features)
 
 
 def _library_call(op: ops.Op, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Call:
@@ -42,10 +42,11 @@ def _library_call(op: ops.Op, inputs: tuple[str, ...], outputs: tuple[str, ...])
 
 
 BACKEND = Backend(
-    composites=frozenset({ops.AddRMSNorm, ops.GatedLinear, ops.Attention, ops.Experts}),
+    composites=frozenset({ops.AddRMSNorm, ops.GatedLinear, ops.Attention, ops.DeltaNet, ops.Experts}),
     check=check_kernel_limits,
     lower=lower,
     packs=lambda key, format: True,
     has_fp8=lambda key: ARCHITECTURES[str(key.arch)].has_fp8,
     tools=lambda key: [nvrtc.version()],
+    gathers_early=True,
 )

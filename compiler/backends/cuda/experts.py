@@ -13,7 +13,7 @@ from lmkiln.plugins.ops.gemm_configs import GemmShape
 
 def router_shape(node: ir.Node, op: ops.Route) -> RouterShape:
     experts, width = shape_of(inputs_of(node)[1])
-    return RouterShape(width, experts, **{name: x for name, x in vars(op).items() if name != "rescaled"})
+    return RouterShape(width, experts, **vars(op))
 
 
 def experts_shape(node: ir.Node, op: ops.Experts) -> ExpertsShape:
@@ -28,10 +28,6 @@ def experts_shape(node: ir.Node, op: ops.Experts) -> ExpertsShape:
 
 def check_mixture_limits(graph: ir.Graph, key: PlanKey) -> None:
     for node, route in nodes_of(graph, ops.Route):
-        if route.rescaled:
-            raise UsageError(
-                f"The {key.target} target has no learnt scales for experts, as {node.name} needs. Use --target onnx."
-            )
         if router_shape(node, route).experts > MAX_EXPERTS or max(route.top_k, route.groups) > MAX_CHOICES:
             raise UsageError(
                 f"The {key.target} target routes among up to {MAX_EXPERTS} experts, in up to {MAX_CHOICES} groups, and "

@@ -6,17 +6,18 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from lmkiln.artifacts import serde
-from lmkiln.artifacts.plans import LOGITS, SAMPLER_FILE, Binding, Cache, Plan, PlanKey
+from lmkiln.artifacts.plans import LOGITS, PAGE_TABLE, SAMPLER_FILE, WINDOW_TABLE, Binding, Cache, Plan, PlanKey
 from lmkiln.artifacts.programs.cuda import MAX_ROWS, Routine
 from lmkiln.compiler.backends.base import make_plan
 from lmkiln.compiler.backends.cuda.experts import check_mixture_limits, experts_shape, router_shape
+from lmkiln.compiler.backends.targets import window_of
 from lmkiln.compiler.ir import ops
 from lmkiln.compiler.ir.graph import caches_of, inputs_of, name_of, nodes_of, op_of, shape_of
 from lmkiln.errors import CheckError, UsageError
 from lmkiln.plugins.cuda import nvrtc
 from lmkiln.plugins.cuda.architectures import ARCHITECTURES, is_local
 from lmkiln.plugins.cuda.codegen import KernelSet
-from lmkiln.plugins.ops import elementwise
+from lmkiln.plugins.ops import elementwise, recurrent
 from lmkiln.plugins.ops.attention import MAX_HEAD_DIM, PAGE_SIZE, attention, cached_width
 from lmkiln.plugins.ops.autotune import fastest_configs
 from lmkiln.plugins.ops.experts import experts, route
@@ -40,12 +41,21 @@ def check_kernel_limits(graph: ir.Graph, key: PlanKey) -> None:
                 f"The {key.target} target needs a head size that is a multiple of 16, up to {MAX_HEAD_DIM}, and this "
                 f"model's is {cache.head_dim}. Use --target onnx."
             )
+    for _, layer in nodes_of(graph, ops.DeltaNet):
+        sizes = layer.spec.key_dim, layer.spec.value_dim
+        if any(size % 16 or size > recurrent.MAX_HEAD_DIM for size in sizes) or layer.spec.taps > recurrent.MAX_TAPS:
+            raise UsageError(
+                f"The {key.target} target needs a recurrent layer's heads to be multiples of 16, up to "
+                f"{recurrent.MAX_HEAD_DIM}, and up to {recurrent.MAX_TAPS} taps. This model's keys, values and taps "
+                f"are {sizes[0]}, {sizes[1]} and {layer.spec.taps}. Use --target onnx."
+            )
     check_mixture_limits(graph, key)
     for node in filter(has_kernel, graph):
         makers = {value: value.producer() for value in (*inputs_of(node), *node.outputs)}
         activations = (value for value, maker in makers.items() if maker and not isinstance(op_of(maker), ops.Route))
         for value in activations:
-            if (width := shape_of(value)[1]) % 8 and not _only_gives_logits(value):
+            width = shape_of(inputs_of(node)[1])[0] if isinstance(op_of(node), ops.RMSNorm) else shape_of(value)[1]
+            if width % 8 and not _only_gives_logits(value):
                 raise UsageError(
                     f"The {key.target} target needs widths that are multiples of 8, and that of {value.name} is "
                     f"{width}. Use --target onnx."
@@ -55,7 +65,7 @@ def check_kernel_limits(graph: ir.Graph, key: PlanKey) -> None:
 def _only_gives_logits(value: ir.Value) -> bool:
     """Whether the value is the logits, or a rank's part of them.
 
-    No kernel of ours reads those, so any width will do.
+    No kernel of ours reads those in vectors, so any width will do.
     """
     return value.is_graph_output() or all(
         isinstance(op_of(node), ops.AllGather) and node.outputs[0].is_graph_output() for node in value.consumers()
@@ -68,7 +78,7 @@ def has_kernel(node: ir.Node) -> bool:
         case ops.Linear():
             return op.quantised
         case ops.RMSNorm():
-            return shape_of(inputs_of(node)[1]) == shape_of(node.outputs[0])[1:]
+            return True  # the torch op of that name is for released artifacts
     return not isinstance(op, ops.Collective) and node.op_type not in TORCH_OPS
 
 
@@ -96,10 +106,10 @@ def gemm_shape(node: ir.Node) -> GemmShape | None:
 class KernelLowering:
     """Gathers one plan's kernels, and the weights that they read, as nodes are lowered."""
 
-    def __init__(self, key: PlanKey, tune: bool = False) -> None:
+    def __init__(self, graph: ir.Graph, key: PlanKey, tune: bool = False) -> None:
         """With `tune`, a plan for this machine's card takes the GEMM configs that are fastest on it."""
         assert key.arch is not None
-        self._key = key
+        self._graph, self._key, self._window = graph, key, window_of(graph, key)
         self._tune = tune and is_local(key.arch)
         self.kernels = KernelSet(ARCHITECTURES[key.arch], key.dtype)
         self.weights: dict[str, Binding] = {}
@@ -126,23 +136,30 @@ class KernelLowering:
                 *(self._bind(name_of(x), "dense", [x]) for x in (*stored.orders, *stored.first)),
             ]
         layouts = ("float32" if index in op.float32_inputs else "dense" for index in range(len(inputs)))
-        return [
+        names = [
             self._bind(name_of(x), layout, [x]) if x.is_initializer() else name_of(x)
             for x, layout in zip(inputs, layouts, strict=True)
         ]
+        if isinstance(op, ops.DeltaNet):
+            [(layout, _)] = recurrent.gates_gemm(op.spec, shape_of(inputs[0])[1]).layouts.values()
+            self._bind(names[1], layout, inputs[1:2])
+        if isinstance(op, ops.Attention) and op.spec.window:
+            names[names.index(PAGE_TABLE)] = WINDOW_TABLE
+        return names
 
-    def lower_sampler(self, graph: ir.Graph) -> dict[str, bytes]:
+    def lower_sampler(self) -> dict[str, bytes]:
         """Adds the sampling kernels, if the graph is a decoder, and gives the file that launches them."""
-        if any(value.name == LOGITS and shape_of(value)[1] <= MAX_VOCABULARY for value in graph.outputs):
+        if any(value.name == LOGITS and shape_of(value)[1] <= MAX_VOCABULARY for value in self._graph.outputs):
             return {SAMPLER_FILE: serde.encode(sampler(self.kernels, MAX_SEQUENCES))}
         return {}
 
-    def plan(self, graph: ir.Graph, max_pages: int | None = None) -> Plan:
+    def plan(self, max_pages: int | None = None) -> Plan:
         return make_plan(
-            graph,
+            self._graph,
             self._key,
             weights=self.weights,
-            caches=kernel_caches(graph),
+            caches=kernel_caches(self._graph),
+            window=self._window,
             page_size=PAGE_SIZE,
             max_tokens=MAX_TOKENS,
             max_sequences=MAX_SEQUENCES,
@@ -160,7 +177,9 @@ class KernelLowering:
         inputs, width = [shape_of(value) for value in inputs_of(node)], shape_of(node.outputs[0])[1]
         match op := op_of(node):
             case ops.Attention():
-                return attention(kernels, op.spec)
+                return attention(kernels, op.spec, self._window if op.spec.window else 0)
+            case ops.DeltaNet():
+                return recurrent.delta_net(kernels, op.spec, hidden=inputs[0][1])
             case ops.Route():
                 return route(kernels, router_shape(node, op))
             case ops.Experts():
@@ -173,12 +192,20 @@ class KernelLowering:
                 return elementwise.splice(kernels, width)
             case ops.GLU():
                 return elementwise.glu(kernels, width, op.function, op.limit)
+            case ops.Gate():
+                return elementwise.gate(kernels, width, op.function)
+            case ops.LayerInput():
+                return elementwise.columns(kernels, inputs[0][1], op.start, op.end)
+            case ops.SoftCap():
+                return elementwise.soft_cap(kernels, width, op.limit)
+            case ops.LearntScale():
+                return elementwise.learnt_scale(kernels, width)
             case ops.Scale():
                 return elementwise.scale_add(kernels, width, op.factor, add=False)
             case ops.Add():
                 return elementwise.scale_add(kernels, width, op.scale, add=True)
             case ops.RMSNorm():
-                return elementwise.rms_norm(kernels, width, op.epsilon, add=False)
+                return elementwise.rms_norm(kernels, width, op.epsilon, add=False, runs=width // inputs[1][0])
             case ops.AddRMSNorm():
                 return elementwise.rms_norm(kernels, width, op.epsilon, add=True, scale=op.scale)
             case ops.Permute():

@@ -18,9 +18,9 @@ from lmkiln.compiler.backends.onnx.builder import OnnxBuilder
 from lmkiln.compiler.backends.onnx.kv_cache import CACHES, FloatCache
 from lmkiln.compiler.backends.onnx.recurrent import StatePool, causal_conv, delta_rule
 from lmkiln.compiler.backends.onnx.vision import lower_vision_op
-from lmkiln.compiler.backends.targets import TARGETS
+from lmkiln.compiler.backends.targets import window_of
 from lmkiln.compiler.ir import ops
-from lmkiln.compiler.ir.graph import caches_of, inputs_of, make_node, name_of, op_of, shape_of, weight_of
+from lmkiln.compiler.ir.graph import inputs_of, make_node, name_of, op_of, shape_of, weight_of
 from lmkiln.compiler.ir.ops.basic import CLAMPED_SLOPE
 from lmkiln.errors import CheckError
 
@@ -47,8 +47,7 @@ class StandardLowering(ABC):
         self.op = OnnxBuilder(str(key), opsets)
         self.bindings: dict[str, Binding] = {}
         self.caches: dict[str, Cache] = {}
-        windows = [cache.window for cache in caches_of(source).values() if TARGETS[key.target].windowed_pools]
-        self.window = max(windows, default=0)  # as in `Plan`
+        self.window = window_of(source, key)
         self._written: dict[ir.Value, FloatCache] = {}  # by pool, for the layers that share it
         self._values: dict[str, ir.Value] = {}
         self._pieces: dict[str, tuple[ir.Value, str, Span]] = {}  # by name: rows of a weight, its name, and their span
@@ -287,7 +286,7 @@ class StandardLowering(ABC):
             self.attention_product,
             self.widen(self.value(q)),
             self.value(positions),
-            self._window_table if window else self.value(page_table),
+            self.window_table if window else self.value(page_table),
             spec,
             *(self.widen(self.value(x)) for x in sinks),
             table_window=window,
@@ -296,5 +295,5 @@ class StandardLowering(ABC):
         return self.narrow(attended)
 
     @functools.cached_property
-    def _window_table(self) -> ir.Value:
+    def window_table(self) -> ir.Value:
         return self.op.input(WINDOW_TABLE, ir.DataType.INT32, WINDOW_TABLE_SPEC.shape)

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from lmkiln.artifacts.plans import NEW_ROWS, SLOTS
+from lmkiln.artifacts.recurrent import LENGTH_EPSILON, DeltaNetSpec
 from lmkiln.compiler.backends.onnx.builder import OnnxBuilder
-from lmkiln.compiler.ir.ops.recurrent import LENGTH_EPSILON, DeltaNetSpec
 
 FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 

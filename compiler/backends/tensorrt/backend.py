@@ -1,6 +1,7 @@
 """The `tensorrt` target: an engine whose quantised linears and attention are our plugins, or one without them."""
 
 import hashlib
+import math
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -10,19 +11,21 @@ import onnx_ir as ir
 from lmkiln.artifacts import serde
 from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.artifacts.formats.int8 import Int8
-from lmkiln.artifacts.plans import ENGINE_FILE, KERNELS_FILE, Plan, PlanKey, Profile, pages_for
+from lmkiln.artifacts.plans import ENGINE_FILE, KERNELS_FILE, SLOTS, Plan, PlanKey, Profile, pages_for, window_span
 from lmkiln.compiler.backends.base import Backend, Lowered, LoweringJob
 from lmkiln.compiler.backends.cuda.lowering import (
     MAX_TILES,
     check_kernel_limits,
 )
 from lmkiln.compiler.backends.onnx.lowering import StandardLowering
-from lmkiln.compiler.backends.tensorrt.lowering import PluginFreeLowering, PluginLowering, TuringLowering
+from lmkiln.compiler.backends.tensorrt.lowering import WINDOW_PAGES, PluginFreeLowering, PluginLowering, TuringLowering
 from lmkiln.compiler.backends.tensorrt.profiles import profiles_for
 from lmkiln.compiler.ir.graph import IR_VERSION, name_of, nodes_of, shape_of
 from lmkiln.compiler.ir.ops.attention import Attention, PagedAttention
 from lmkiln.compiler.ir.ops.experts import Experts
 from lmkiln.compiler.ir.ops.linear import GatedLinear
+from lmkiln.compiler.ir.ops.recurrent import DeltaNet
+from lmkiln.errors import UsageError
 from lmkiln.plugins.cuda import nvrtc
 from lmkiln.plugins.cuda.architectures import ARCHITECTURES
 from lmkiln.plugins.tensorrt import spec
@@ -43,17 +46,21 @@ def _library(key: PlanKey) -> Library:
 def _check_with_plugins(graph: ir.Graph, key: PlanKey) -> None:
     _library(key)
     check_kernel_limits(graph, key)
+    if nodes_of(graph, DeltaNet) and not nodes_of(graph, Attention):
+        raise UsageError("The tensorrt target needs a layer of attention among the recurrent ones. Use --target cuda.")
 
 
 def _lower_with_plugins(graph: ir.Graph, job: LoweringJob) -> Lowered:
     lowering = PluginLowering(graph, job.key, job.tune)
-    network, sampler = lowering.run(), lowering.kernels.lower_sampler(graph)
+    network, sampler = lowering.run(), lowering.kernels.lower_sampler()
     cubins = lowering.kernels.kernels.build(lambda share: job.progress(0.8 * share))
     kernels = spec.KernelIndex(
         hashlib.sha256(b"".join(cubins.values())).hexdigest(), tuple(lowering.routines), tuple(lowering.parts)
     )
     plugin_nodes = lowering.attach_specs(kernels.name)
-    plan = lowering.kernels.plan(graph, _max_pages(lowering))
+    plan = lowering.kernels.plan(_max_pages(lowering))
+    read = {value.name for value in network.inputs}  # a model whose every layer has a window reads no page table
+    plan = replace(plan, inputs={name: each for name, each in plan.inputs.items() if name in read})
     engine, built_with = _build(network, _ranges(plan, job), job, 0.8 if cubins else 0, plugin_nodes, kernels.name)
     files = {ENGINE_FILE: engine, KERNELS_FILE: serde.encode(kernels), **sampler, **cubins}
     return Lowered(plan, files, lowering.op_counts(), {**built_with, "nvrtc": nvrtc.version()})
@@ -82,6 +89,8 @@ def _ranges(plan: Plan, job: LoweringJob) -> list[Ranges]:
         return [{"tiles": (1, _USUAL_TILES, plan.max_tiles)}]
     slabs_per_page = 2 * max(cache.kv_heads for cache in plan.caches.values())
     pages, most_pages = min(pages_for(job.context, plan.page_size), plan.max_pages), plan.max_pages
+    span = window_span(plan.max_tokens, plan.window, plan.page_size)
+    most_slots = _MAX_ELEMENTS // max((math.prod(state.shape) for state in plan.states.values()), default=1)
 
     def ranges(profile: Profile, tokens: int, sequences: int) -> Ranges:
         width = pages_for(profile.history, plan.page_size)
@@ -91,7 +100,10 @@ def _ranges(plan: Plan, job: LoweringJob) -> list[Ranges]:
             "sequences": (1, sequences, profile.sequences),
             "sequences_plus_one": (2, sequences + 1, profile.sequences + 1),
             "table_width": (1, width if job.key.plugins else min(width, 16), width),
+            "window_table_width": (1, min(span, width), width),
             "pages": (1, pages, most_pages),
+            WINDOW_PAGES: (1, pages, most_pages),
+            SLOTS: (1, 1, most_slots),
             "slabs": (1, pages * slabs_per_page, most_pages * slabs_per_page),
         }
 
@@ -136,12 +148,13 @@ def _check_without_plugins(graph: ir.Graph, key: PlanKey) -> None:
 
 
 BACKEND = Backend(
-    composites=frozenset({GatedLinear, Attention, Experts}),
+    composites=frozenset({GatedLinear, Attention, DeltaNet, Experts}),
     check=_check_with_plugins,
     lower=_lower_with_plugins,
     packs=lambda key, format: True,
     has_fp8=lambda key: ARCHITECTURES[str(key.arch)].has_fp8,
     tools=lambda key: [nvrtc.version(), str(_library(key))],
+    gathers_early=True,
 )
 PLUGIN_FREE_BACKEND = Backend(
     check=_check_without_plugins,

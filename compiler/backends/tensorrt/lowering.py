@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.tensor_adapters import TorchTensor
+from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 
 from lmkiln.artifacts.formats import LAYOUTS
 from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.artifacts.formats.int8 import Int8
-from lmkiln.artifacts.plans import IN_PLACE, Binding, PlanKey
+from lmkiln.artifacts.plans import IN_PLACE, WINDOW_TABLE, Binding, PlanKey
 from lmkiln.artifacts.programs.cuda import ROWS, Routine
 from lmkiln.compiler.backends.base import count_ops
 from lmkiln.compiler.backends.cuda.lowering import (
@@ -20,14 +20,17 @@ from lmkiln.compiler.backends.cuda.lowering import (
 )
 from lmkiln.compiler.backends.onnx import lowering
 from lmkiln.compiler.backends.onnx.lowering import StandardLowering
-from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of, weight_of
+from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of, states_of, weight_of
 from lmkiln.compiler.ir.ops.attention import Attention
 from lmkiln.compiler.ir.ops.collective import AllGather, Collective
 from lmkiln.compiler.ir.ops.experts import Experts
 from lmkiln.compiler.ir.ops.linear import Linear
+from lmkiln.compiler.ir.ops.recurrent import DeltaNet
 from lmkiln.compiler.ir.ops.routing import Route
 from lmkiln.plugins.ops.attention import PAGE_SIZE
 from lmkiln.plugins.tensorrt import spec
+
+WINDOW_PAGES = "window_pages"  # names the first size of the windowed pools
 
 _TYPE_NAMES = {
     ir.DataType.FLOAT: "FLOAT",
@@ -38,15 +41,16 @@ _TYPE_NAMES = {
 
 
 class PluginLowering(StandardLowering):
-    """Lowers quantised linears, attention and mixtures to our plugins.
+    """Lowers quantised linears, attention, recurrent layers and mixtures to our plugins.
 
     Weights are inputs, so the engine builds from shapes alone.
     """
 
     def __init__(self, source: ir.Graph, key: PlanKey, tune: bool = False) -> None:
         super().__init__(source, key, PAGE_SIZE, {spec.NAMESPACE: 1})
-        self.kernels = KernelLowering(key, tune)
+        self.kernels = KernelLowering(source, key, tune)
         self.caches = kernel_caches(source)
+        self._states = states_of(source)
         self.routines: list[Routine] = []
         self.parts: list[spec.Part] = []
         self._plugins: dict[ir.Node, Callable[..., spec.PluginSpec]] = {}
@@ -58,28 +62,26 @@ class PluginLowering(StandardLowering):
 
     def value(self, source: ir.Value) -> ir.Value:
         """A pool has the kernels' row width, which is not the head's where it is quantised."""
-        if (name := name_of(source)) in self.caches and name not in self._values:
-            cache = self.caches[name]
-            self._values[name] = self.op.input(
-                name, self.dtype, ["pages", 2, cache.kv_heads, PAGE_SIZE, cache.head_dim]
-            )
+        if (name := name_of(source)) not in self._values:
+            if cache := self.caches.get(name):
+                shape = WINDOW_PAGES if cache.window else "pages", 2, cache.kv_heads, PAGE_SIZE, cache.head_dim
+                self._values[name] = self.op.input(name, self.dtype, shape)
+            elif state := self._states.get(name):
+                self._values[name] = self.op.input(name, from_torch_dtype(state.element(self.key)), shape_of(source))
         return super().value(source)
 
     def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
         op = op_of(node)
-        if not (isinstance(op, Collective | Attention | Route | Experts) or gemm_shape(node)):
+        if not (isinstance(op, Collective | Attention | DeltaNet | Route | Experts) or gemm_shape(node)):
             return None
         kind = node.op_type if isinstance(op, Collective) else spec.KERNEL_PLUGIN
         routine, operands = self._routine(node)
-        sources, weights = {name_of(value): value for value in inputs_of(node)}, self.kernels.weights
-        inputs = [
-            self.weight(name, weights[name]) if name in weights else self.value(sources[name]) for name in operands
-        ]
-        in_place = routine.inputs.index("cache") if "cache" in routine.inputs else None
+        inputs = [self._operand(node, name) for name in operands]
+        in_place = tuple(index for index in op.state if index not in op.side_inputs)
         identity = {"plugin_namespace": spec.NAMESPACE, "plugin_version": spec.PLUGIN_VERSION}
-        outputs = self.op.node(kind, inputs, len(node.outputs) + (in_place is not None), spec.NAMESPACE, **identity)
-        if in_place is not None:
-            self.op.output(outputs[-1], operands[in_place] + IN_PLACE, self.dtype, shape_of(inputs[in_place]))
+        outputs = self.op.node(kind, inputs, len(node.outputs) + len(in_place), spec.NAMESPACE, **identity)
+        for output, pool in zip(outputs[len(node.outputs) :], (inputs[index] for index in in_place), strict=True):
+            self.op.output(output, name_of(pool) + IN_PLACE, pool.dtype or self.dtype, shape_of(pool))
         plugin = self.op.graph[-1]
         plugin.name, self._labels[plugin] = node.name, op.label
         types = tuple(_TYPE_NAMES[value.dtype or self.dtype] for value in inputs)
@@ -105,6 +107,13 @@ class PluginLowering(StandardLowering):
             content = make_spec(kernels=kernels).encode()
             node.attributes.add(ir.AttrTensor(spec.FIELD, ir.Tensor(np.frombuffer(content, np.int8))))
         return tuple(map(name_of, self._plugins))
+
+    def _operand(self, node: ir.Node, name: str) -> ir.Value:
+        if name in self.kernels.weights:
+            return self.weight(name, self.kernels.weights[name])
+        if name == WINDOW_TABLE:
+            return self.window_table
+        return self.value(next(value for value in inputs_of(node) if value.name == name))
 
     def _routine(self, node: ir.Node) -> tuple[Routine, list[str]]:
         if not isinstance(op_of(node), Collective):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lmkiln.artifacts import plans
 from lmkiln.artifacts.attention import AttentionSpec
+from lmkiln.artifacts.recurrent import DeltaNetSpec
 from lmkiln.compiler.frontend.checkpoint.experts import LazyExpert, stacked_experts
 from lmkiln.compiler.frontend.checkpoint.loader import Checkpoint
 from lmkiln.compiler.frontend.checkpoint.tensors import Lazy
@@ -27,7 +28,6 @@ from lmkiln.compiler.frontend.models.specs import (
     Names,
 )
 from lmkiln.compiler.ir import ops
-from lmkiln.compiler.ir.ops.recurrent import DeltaNetSpec
 
 log = logging.getLogger(__name__)
 

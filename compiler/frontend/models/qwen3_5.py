@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from lmkiln.artifacts.recurrent import DeltaNetSpec
 from lmkiln.compiler.frontend.fields import Fields
 from lmkiln.compiler.frontend.models.llama import listed_layer_types, llama_decoder
 from lmkiln.compiler.frontend.models.rope import FULL, read_partial_rope
 from lmkiln.compiler.frontend.models.specs import DecoderSpec
-from lmkiln.compiler.ir.ops.recurrent import DeltaNetSpec
 from lmkiln.errors import UsageError
 
 _RECURRENT = "linear_attention"  # the layer type

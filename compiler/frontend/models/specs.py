@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lmkiln.artifacts.attention import AttentionSpec
+from lmkiln.artifacts.recurrent import DeltaNetSpec
 from lmkiln.compiler.ir.ops.basic import GLU, GateFunction
-from lmkiln.compiler.ir.ops.recurrent import DeltaNetSpec
 from lmkiln.compiler.ir.ops.routing import Route
 
 # Our name for a weight -> the checkpoint's modules, with {} for the layer. Several are stacked along the outputs.

@@ -12,14 +12,14 @@ struct AttentionDecode : Flash<Config> {
   using Base = Flash<Config>;
   using Base::WARPS, Base::STAGES, Base::SHARED_BYTES, Base::HEADS, Base::HEAD_DIM, Base::GROUP, Base::ATTEND_IN_BF16,
       Base::load_gain, Base::PAGE, Base::copy_row, Base::NO_SCORE, Base::SPLITS, Base::window_start,
-      Base::denominator;
+      Base::denominator, Base::TILE_ROWS, Base::SHARED_KV;
   using typename Base::Head, typename Base::QkvRow, typename Base::SpreadHead, typename Base::Rotation,
       typename Base::Slab, typename Base::Page, typename Base::SharedRow, typename Base::SharedHead;
 
   static constexpr int THREADS = 32 * WARPS;
   static constexpr int SLICE = 16;  // keys
-  static constexpr int HEAD_BLOCKS = ceil_div(GROUP, 16);
-  static constexpr int BLOCK_HEADS = GROUP < 16 ? GROUP : 16;
+  static constexpr int HEAD_BLOCKS = ceil_div(GROUP, TILE_ROWS);
+  static constexpr int BLOCK_HEADS = GROUP < TILE_ROWS ? GROUP : TILE_ROWS;
   static constexpr int HALVES = ceil_div(BLOCK_HEADS, 8);
 
   static constexpr int MERGED_AT_ONCE = 12;  // splits
@@ -83,7 +83,7 @@ struct AttentionDecode : Flash<Config> {
   };
 
   struct Shared {
-    SharedHead queries[16];
+    SharedHead queries[TILE_ROWS];
     SharedRow new_key, new_value;
     union {
       Stage stages[WARPS][STAGES];
@@ -91,6 +91,13 @@ struct AttentionDecode : Flash<Config> {
     };
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+  // Each begins at this block's first head.
+  struct Output {
+    Head* heads;
+    const Head* gates;
+    const Scalar* sinks;
+  };
 
   // Four columns of one head, merged over several parts of the context.
   struct Merged {
@@ -126,16 +133,18 @@ struct AttentionDecode : Flash<Config> {
       if (column == 0) part.peak = peak, part.total = total;
     }
 
-    INLINE void store(Head* out, const Scalar* sinks, int head, int column) const {
-      const float scale = __fdividef(1, denominator(total, peak, sinks, head));
-      reinterpret_cast<uint2*>(&out[head])[column / 4] = {to_pair(weighted.x * scale, weighted.y * scale),
-                                                          to_pair(weighted.z * scale, weighted.w * scale)};
+    INLINE void store(const Output& output, int head, int column) const {
+      const float scale = __fdividef(1, denominator(total, peak, output.sinks, head));
+      const Pair* gates = reinterpret_cast<const Pair*>(&output.gates[head]) + column / 2;
+      reinterpret_cast<uint2*>(&output.heads[head])[column / 4] = {
+          Base::gated({weighted.x * scale, weighted.y * scale}, gates[0]),
+          Base::gated({weighted.z * scale, weighted.w * scale}, gates[1])};
     }
   };
 
   // Merges the warps' results, then the splits', and stores them.
-  static INLINE void finish(const Decoding& attention, Shared& shared, Workspace* workspace, Head* out,
-                            const Scalar* sinks, int heads, const Share& share) {
+  static INLINE void finish(const Decoding& attention, Shared& shared, Workspace* workspace, const Output& output,
+                            int heads, const Share& share) {
     const int lane = threadIdx.x % 32;
     __syncthreads();  // the partial results take the stages' memory
     UNROLL for (int half = 0; half < HALVES; ++half) {
@@ -143,7 +152,7 @@ struct AttentionDecode : Flash<Config> {
       if (const int head = 8 * half + lane / 4; head < heads) {
         Partial& part = shared.partials[threadIdx.x / 32][head];
         UNROLL for (int i = 0; i < HEAD_DIM / 8; ++i) {
-          const float* pair = &attention.weighted[0][i][2 * half];
+          const float* pair = attention.sums_of(0, half, i);
           *reinterpret_cast<float2*>(&part.weighted[8 * i + 2 * (lane % 4)]) = {pair[0], pair[1]};
         }
         if (lane % 4 == 0) part.peak = attention.peaks[0][half], part.total = total;
@@ -160,7 +169,7 @@ struct AttentionDecode : Flash<Config> {
     for_each_quad([&](int head, int column) {
       Merged merged;
       merged.template add<WARPS>(shared.partials, WARPS, head, column);
-      if (splits == 1) merged.store(out, sinks, head, column);
+      if (splits == 1) merged.store(output, head, column);
       else merged.store(exchange[share.split][head], column);
     });
     // A sequence that merges has at least two blocks, so half of its first block's number is its own.
@@ -168,7 +177,7 @@ struct AttentionDecode : Flash<Config> {
     for_each_quad([&](int head, int column) {
       Merged merged;
       merged.template add<MERGED_AT_ONCE>(exchange, splits, head, column);
-      merged.store(out, sinks, head, column);
+      merged.store(output, head, column);
     });
   }
 
@@ -181,26 +190,30 @@ struct AttentionDecode : Flash<Config> {
     if (share.is_spare()) return leave_unused();
 
     const int warp = threadIdx.x / 32, kv_head = blockIdx.x / HEAD_BLOCKS, head_block = blockIdx.x % HEAD_BLOCKS;
-    const int first_head = kv_head * GROUP + 16 * head_block, heads = min(16, GROUP - 16 * head_block);
-    const int* pages = page_table + share.sequence * table_width;
+    const int first_head = kv_head * GROUP + TILE_ROWS * head_block;
+    const int heads = min(TILE_ROWS, GROUP - TILE_ROWS * head_block);
     const int token = query_starts[share.sequence], position = positions[token];
+    const int* pages = Base::page_numbers(page_table, table_width, share.sequence, position);
     const int first_key = share.first_key(share.split, position) + warp * SLICE;
     const int end_key = min(share.first_key(share.split + 1, position), position + 1);
-    const bool has_new_token = share.split == share.splits - 1;
+    const bool has_new_token = !SHARED_KV && share.split == share.splits - 1;
 
     // Earlier tokens were cached by earlier steps, so the pipeline fills with them while earlier kernels still run.
+    // With SHARED_KV, an earlier layer of this step caches the new token too.
+    if (SHARED_KV) wait_for_earlier_kernels();
+    const int cached = position + SHARED_KV;
     const auto copy_slice = [&](Stage& stage, int key) {
       if (key < end_key) {
         Page& page = cache[pages[key / PAGE]];
-        Base::template copy_rows<SLICE, 32>(stage.keys, page.keys[kv_head], key % PAGE, position - key);
-        Base::template copy_rows<SLICE, 32>(stage.values, page.values[kv_head], key % PAGE, position - key);
+        Base::template copy_rows<SLICE, 32>(stage.keys, page.keys[kv_head], key % PAGE, cached - key);
+        Base::template copy_rows<SLICE, 32>(stage.values, page.values[kv_head], key % PAGE, cached - key);
       }
       commit_copies();
     };
     UNROLL for (int i = 0; i < STAGES; ++i) copy_slice(shared.stages[warp][i], first_key + i * WARPS * SLICE);
-    for (int head = heads + warp; head < 16; head += WARPS) SpreadHead().store(shared.queries[head]);
+    for (int head = heads + warp; head < TILE_ROWS; head += WARPS) SpreadHead().store(shared.queries[head]);
     const Rotation rotation(position);
-    const SpreadHead q_factors = load_gain(q_gain), k_factors = load_gain(k_gain);
+    const SpreadHead q_factors = load_gain(q_gain), k_factors = SHARED_KV ? SpreadHead() : load_gain(k_gain);
     Page& last_page = cache[pages[position / PAGE]];
     wait_for_earlier_kernels();
 
@@ -208,10 +221,10 @@ struct AttentionDecode : Flash<Config> {
     const bool brings_new_token = has_new_token && warp == WARPS - 1;
     SpreadHead queries[WARP_HEADS], key, value;
     UNROLL for (int i = 0; i < WARP_HEADS; ++i)
-      if (const int head = i * WARPS + warp; head < heads) queries[i].load(qkv[token].q[first_head + head]);
+      if (const int head = i * WARPS + warp; head < heads) queries[i].load(qkv[token].query(first_head + head));
     if (brings_new_token) {
-      key.load(qkv[token].k[kv_head]), value.load(qkv[token].v[kv_head]);
-      rotation.apply(key, k_factors);
+      key.load(qkv[token].key(kv_head)), value.load(qkv[token].value(kv_head));
+      rotation.apply(key, k_factors), Base::prepare_value(value);
       Base::template store_row<ATTEND_IN_BF16>(key, shared.new_key, shared.new_key.params);
       Base::template store_row<BFLOAT16>(value, shared.new_value, shared.new_value.params);
     }
@@ -233,7 +246,7 @@ struct AttentionDecode : Flash<Config> {
       wait_for_copies<STAGES - 1>();
       __syncwarp();
       const bool last = position - at < SLICE;
-      if (last) {  // the new token joins its slice here, sparing a trip through the cache
+      if (last && !SHARED_KV) {  // the new token joins its slice here, sparing a trip through the cache
         copy_row(stage.keys[position - at], stage.keys[position - at].params, shared.new_key);
         copy_row(stage.values[position - at], stage.values[position - at].params, shared.new_value);
         __syncwarp();
@@ -245,6 +258,7 @@ struct AttentionDecode : Flash<Config> {
       copy_slice(stage, at + STAGES * WARPS * SLICE);
       slot = slot + 1 == STAGES ? 0 : slot + 1;
     }
-    finish(attention, shared, workspace, out + token * HEADS + first_head, sinks + first_head, heads, share);
+    const Output output{out + token * HEADS + first_head, &qkv[token].gate(first_head), sinks + first_head};
+    finish(attention, shared, workspace, output, heads, share);
   }
 };

@@ -6,7 +6,7 @@
 template <typename Config>
 struct AttentionPrefill : Prefill<Config> {
   using Base = Prefill<Config>;
-  using Base::SHARED_BYTES, Base::PAGE, Base::WARPS, Base::KEYS, Base::WARP_ROWS;
+  using Base::SHARED_BYTES, Base::PAGE, Base::WARPS, Base::KEYS, Base::BUFFERS, Base::WARP_ROWS;
   using typename Base::Head, typename Base::QkvRow, typename Base::Page, typename Base::SharedRow,
       typename Base::SharedHead, typename Base::Share, typename Base::Accumulator;
 
@@ -14,7 +14,7 @@ struct AttentionPrefill : Prefill<Config> {
 
   struct Shared {
     SharedHead queries[WARPS][WARP_ROWS];
-    SharedRow keys[2][KEYS], values[2][KEYS];
+    SharedRow keys[BUFFERS][KEYS], values[BUFFERS][KEYS];
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES && PAGE % KEYS == 0);
 
@@ -29,8 +29,8 @@ struct AttentionPrefill : Prefill<Config> {
     const int block_keys = share.block_keys(), warp_keys = share.warp_row() < share.rows ? share.warp_keys() : 0;
     const auto copy_round = [&](int key) {
       if (key < block_keys) {
-        Page& page = cache[page_table[share.sequence * table_width + key / PAGE]];
-        const int stage = key / KEYS % 2, present = block_keys - key;
+        Page& page = cache[share.page_numbers(page_table, table_width)[key / PAGE]];
+        const int stage = key / KEYS % BUFFERS, present = block_keys - key;
         Base::template copy_rows<KEYS, THREADS>(shared.keys[stage], page.keys[blockIdx.x], key % PAGE, present);
         Base::template copy_rows<KEYS, THREADS>(shared.values[stage], page.values[blockIdx.x], key % PAGE, present);
       }
@@ -46,11 +46,12 @@ struct AttentionPrefill : Prefill<Config> {
     _Pragma("unroll 1") for (int key = share.first_key(); key < block_keys; key += KEYS) {
       wait_for_copies<0>();
       __syncthreads();  // this round has arrived, and the other buffer has been read
-      copy_round(key + KEYS);
-      if (const int buffer = key / KEYS % 2; key < warp_keys)
+      if (BUFFERS == 2) copy_round(key + KEYS);
+      if (const int buffer = key / KEYS % BUFFERS; key < warp_keys)
         attention.template attend<KEYS>(queries, shared.keys[buffer], shared.values[buffer], share.masks(key),
-                               share.visible_from(key));
+                                        share.visible_from(key));
+      if (BUFFERS == 1) __syncthreads(), copy_round(key + KEYS);
     }
-    share.store(attention, queries, sinks, out);
+    share.store(attention, queries, qkv, sinks, out);
   }
 };

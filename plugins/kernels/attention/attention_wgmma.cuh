@@ -196,7 +196,7 @@ struct AttentionWgmma : Prefill<Config> {
     if (threadIdx.x >= WORKERS) {
       give_up_registers<LOADER_REGISTERS>();
       wait_for_earlier_kernels();
-      load(shared.ring, cache, page_table + share.sequence * table_width, share.first_key(), share.block_keys());
+      load(shared.ring, cache, share.page_numbers(page_table, table_width), share.first_key(), share.block_keys());
     } else {
       claim_registers<worker_registers(WARPGROUPS, BLOCKS_PER_SM, LOADER_REGISTERS)>();
       if (threadIdx.x >= busy_workers) return;
@@ -205,7 +205,7 @@ struct AttentionWgmma : Prefill<Config> {
       share.load_queries(queries, qkv, q_gain);
       Accumulator attention;
       attend(attention, shared.ring, share, queries);
-      share.store(attention, queries, sinks, out);
+      share.store(attention, queries, qkv, sinks, out);
     }
   }
 };

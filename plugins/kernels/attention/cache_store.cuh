@@ -14,17 +14,17 @@ struct CacheStore : KvCache<Config> {
     start_next_kernel();
     const int token = blockIdx.x, position = positions[token], slot = position % PAGE;
     const int sequence = find_sequence(sequences, token, [&](int i) { return query_starts[i]; });
-    const int end = query_starts[sequence + 1];
-    if (token >= end || end - query_starts[sequence] == 1) return leave_unused();  // padding, or a decoding one
-    Page& page = cache[page_table[sequence * table_width + position / PAGE]];
+    const int start = query_starts[sequence], end = query_starts[sequence + 1];
+    if (token >= end || end - start == 1) return leave_unused();  // padding, or a decoding one
+    Page& page = cache[Base::page_numbers(page_table, table_width, sequence, position - (token - start))[position / PAGE]];
     const Rotation rotation(position);
     const SpreadHead factors = load_gain(k_gain);
     wait_for_earlier_kernels();
 
     for (int head = threadIdx.x / 32; head < KV_HEADS; head += WARPS) {
       SpreadHead key, value;
-      key.load(qkv[token].k[head]), value.load(qkv[token].v[head]);
-      rotation.apply(key, factors);
+      key.load(qkv[token].key(head)), value.load(qkv[token].value(head));
+      rotation.apply(key, factors), Base::prepare_value(value);
       Base::template store_row<ATTEND_IN_BF16>(key, page.keys[head].rows()[slot], page.keys[head].params()[slot]);
       Base::template store_row<BFLOAT16>(value, page.values[head].rows()[slot], page.values[head].params()[slot]);
     }

@@ -1,12 +1,14 @@
 // Flash attention within one warp: a tile of keys at a time, with an online softmax.
-// WINDOW is 0 for none. SCORE_SCALE is the softmax scale times log2(e).
+// WINDOW is 0 for none. SCORE_SCALE is the softmax scale times log2(e). A tile has TILE_ROWS queries: 16, or 8
+// where heads are so wide that more sums would not fit the registers.
 #pragma once
 #include "attention/kv_cache.cuh"
 
 template <typename Config>
 struct Flash : KvCache<Config> {
   using Base = KvCache<Config>;
-  using Base::WINDOW, Base::SCORE_SCALE, Base::HEAD_DIM, Base::HEAD_VECTORS, Base::ATTEND_IN_BF16, Base::SINKS;
+  using Base::WINDOW, Base::SCORE_SCALE, Base::HEAD_DIM, Base::HEAD_VECTORS, Base::ATTEND_IN_BF16, Base::SINKS,
+      Base::TILE_ROWS;
   using typename Base::Head, typename Base::SharedRow;
   template <bool TRANSPOSED>
   using RowTile = typename Base::template RowTile<TRANSPOSED>;
@@ -27,12 +29,16 @@ struct Flash : KvCache<Config> {
     return total;
   }
 
-  // The state of 16 * TILES queries. A lane holds rows lane / 4 and lane / 4 + 8 of each tile; with one of its HALVES,
+  // The state of TILES tiles of queries. A lane holds rows lane / 4 and lane / 4 + 8 of each tile; with one of its HALVES,
   // the second has no query and is spared the softmax.
-  template <int TILES, int HALVES = 2>
+  template <int TILES, int HALVES = TILE_ROWS / 8>
   struct Attention {
-    float weighted[TILES][HEAD_DIM / 8][4] = {};  // the sum of exp2(score - peak) * value
-    float totals[TILES][2] = {};                  // this lane's part of the sum of exp2(score - peak)
+    // With eight queries, the lower half of a tile of sums holds the next eight columns of the same rows.
+    static constexpr bool FOLDED = TILE_ROWS == 8;
+    static constexpr int SUM_TILES = HEAD_VECTORS / (1 + FOLDED);
+
+    float weighted[TILES][SUM_TILES][4] = {};  // the sum of exp2(score - peak) * value
+    float totals[TILES][2] = {};               // this lane's part of the sum of exp2(score - peak)
     float peaks[TILES][2];
 
     INLINE Attention() {
@@ -50,7 +56,7 @@ struct Flash : KvCache<Config> {
       UNROLL for (int vector = 0; vector < HEAD_VECTORS; vector += 2) {
         Pair q[TILES][4];
         UNROLL for (int tile = 0; tile < TILES; ++tile)
-          load_matrices(q[tile], &queries[16 * tile + lane % 16].vectors[vector + lane / 16]);
+          load_matrices(q[tile], &queries[TILE_ROWS * tile + lane % TILE_ROWS].vectors[vector + lane / 16]);
         UNROLL for (int key = 0; key < KEYS; key += 16) {
           Pair k[4];
           key_tiles[key / 16].load(k, vector);
@@ -78,11 +84,17 @@ struct Flash : KvCache<Config> {
           Pair v[4];
           value_tile.load(v, vector);
           UNROLL for (int tile = 0; tile < TILES; ++tile) {
-            mma<ATTEND_IN_BF16>(weighted[tile][vector], p[tile], v[0], v[1]);
-            mma<ATTEND_IN_BF16>(weighted[tile][vector + 1], p[tile], v[2], v[3]);
+            const Pair(&weights)[4] = p[tile], lowered[4] = {0, weights[0], 0, weights[2]};
+            mma<ATTEND_IN_BF16>(weighted[tile][vector >> FOLDED], weights, v[0], v[1]);
+            mma<ATTEND_IN_BF16>(weighted[tile][(vector + 1) >> FOLDED], FOLDED ? lowered : weights, v[2], v[3]);
           }
         }
       }
+    }
+
+    // This lane's two sums, of one of its rows and one vector of columns.
+    INLINE const float* sums_of(int tile, int half, int vector) const {
+      return &weighted[tile][vector >> FOLDED][2 * (FOLDED ? vector % 2 : half)];
     }
 
     // The whole warp must call it.
@@ -120,8 +132,8 @@ struct Flash : KvCache<Config> {
     INLINE void rescale(int tile, const float (&decays)[HALVES]) {
       // With two tiles, the branch would cost more in lost overlap than it saves.
       if (TILES == 1 && !__any_sync(ALL_LANES, decays[0] != 1 || decays[HALVES - 1] != 1)) return;
-      UNROLL for (int i = 0; i < HEAD_DIM / 8; ++i)
-        UNROLL for (int j = 0; j < 2 * HALVES; ++j) weighted[tile][i][j] *= decays[j / 2];
+      UNROLL for (int i = 0; i < SUM_TILES; ++i)
+        UNROLL for (int j = 0; j < 2 * (HALVES + FOLDED); ++j) weighted[tile][i][j] *= decays[j / 2 % HALVES];
     }
 
     // The weights of sixteen keys, as a product's first operand.

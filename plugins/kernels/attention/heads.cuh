@@ -5,7 +5,8 @@
 template <typename Config>
 struct Heads : Config {
   using Config::HEADS, Config::KV_HEADS, Config::HEAD_DIM, Config::ROTARY_COLUMNS, Config::ROTARY_SCALE,
-      Config::NORMALISED, Config::EPSILON, Config::KV_BITS, Config::MIX_RUN, Config::MIX_SCALE;
+      Config::NORMALISED, Config::EPSILON, Config::KV_BITS, Config::MIX_RUN, Config::MIX_SCALE, Config::GATED,
+      Config::VALUE_NORM, Config::QKV_HEADS, Config::FIRST_QUERY, Config::FIRST_KEY, Config::FIRST_VALUE;
 
   static constexpr int GROUP = HEADS / KV_HEADS;  // the query heads that share a KV head
   static constexpr int HEAD_VECTORS = HEAD_DIM / 8;
@@ -17,9 +18,22 @@ struct Heads : Config {
     Vector vectors[HEAD_VECTORS];
   };
 
+  // The parts that `AttentionSpec.projected` lists. A model's values may be its keys.
   struct QkvRow {
-    Head q[HEADS], k[KV_HEADS], v[KV_HEADS];
+    Head heads[QKV_HEADS];
+
+    INLINE const Head& gate(int head) const { return heads[head]; }
+    INLINE const Head& query(int head) const { return heads[FIRST_QUERY + head]; }
+    INLINE const Head& key(int head) const { return heads[FIRST_KEY + head]; }
+    INLINE const Head& value(int head) const { return heads[FIRST_VALUE + head]; }
   };
+
+  // Two columns of the output, times the sigmoids of their gates if the model has them.
+  static INLINE Pair gated(float2 attended, const Pair& gates) {
+    if (!GATED) return to_pair(attended.x, attended.y);
+    const float2 gate = to_floats(gates);
+    return to_pair(attended.x * sigmoid(gate.x), attended.y * sigmoid(gate.y));
+  }
 
   // A head spread over a warp, so that each lane holds the columns that rotate into one another.
   struct SpreadHead {
@@ -41,7 +55,27 @@ struct Heads : Config {
       Pair* destination = reinterpret_cast<Pair*>(&head);
       for_each([&](int i, int pair) { destination[pair] = pairs[i][0], destination[HALF_PAIRS + pair] = pairs[i][1]; });
     }
+
+    // The whole warp must call it.
+    INLINE float inverse_rms() const {
+      float squares = 0;
+      UNROLL for (int i = 0; i < 2 * PER_LANE; ++i) {
+        const float2 x = to_floats(pairs[i / 2][i % 2]);
+        squares += x.x * x.x + x.y * x.y;
+      }
+      return rsqrtf(lane_sum(squares) / HEAD_DIM + EPSILON);
+    }
   };
+
+  // Gives a value head its norm, if the model does. The whole warp must call it.
+  static INLINE void prepare_value(SpreadHead& head) {
+    if (!VALUE_NORM) return;
+    const float scale = head.inverse_rms();
+    UNROLL for (int i = 0; i < 2 * SpreadHead::PER_LANE; ++i) {
+      const float2 x = to_floats(head.pairs[i / 2][i % 2]);
+      head.pairs[i / 2][i % 2] = to_pair(x.x * scale, x.y * scale);
+    }
+  }
 
   // The Hadamard mix of `lmkiln.compiler.ir.kv`, on a lane's columns of the head's two halves.
   static INLINE void mix(float2 (&x)[2]) {
@@ -79,15 +113,7 @@ struct Heads : Config {
     // Normalises with `gain` if the model does, rotates, and mixes if the cache is quantised. The result has the type
     // that attention computes in. The whole warp must call it.
     INLINE void apply(SpreadHead& head, const SpreadHead& gain) const {
-      float scale = 1;
-      if (NORMALISED) {
-        float squares = 0;
-        UNROLL for (int i = 0; i < 2 * SpreadHead::PER_LANE; ++i) {
-          const float2 x = to_floats(head.pairs[i / 2][i % 2]);
-          squares += x.x * x.x + x.y * x.y;
-        }
-        scale = rsqrtf(lane_sum(squares) / HEAD_DIM + EPSILON);
-      }
+      const float scale = NORMALISED ? head.inverse_rms() : 1;
       UNROLL for (int i = 0; i < SpreadHead::PER_LANE; ++i) {
         float2 x[2];
         UNROLL for (int half = 0; half < 2; ++half) {

@@ -9,7 +9,8 @@
 template <typename Config>
 struct KvCache : Heads<Config> {
   using Base = Heads<Config>;
-  using Base::PAGE, Base::SMALLEST_STEP, Base::KV_HEADS, Base::KV_BITS, Base::HEAD_VECTORS, Base::QUANTISED;
+  using Base::PAGE, Base::TABLE_WINDOW, Base::SMALLEST_STEP, Base::KV_HEADS, Base::KV_BITS, Base::HEAD_VECTORS,
+      Base::QUANTISED;
   using typename Base::Head, typename Base::SpreadHead;
 
   static constexpr int FIELDS = 16 / KV_BITS;
@@ -31,6 +32,12 @@ struct KvCache : Heads<Config> {
   struct Page {
     Slab keys[KV_HEADS], values[KV_HEADS];
   };
+
+  // A sequence's page numbers, by their index in it. A table of windowed pools begins with the window of the sequence's
+  // first position in the step.
+  static INLINE const int* page_numbers(const int* table, int width, int sequence, int first_position) {
+    return table + sequence * width - (TABLE_WINDOW ? max(first_position + 1 - TABLE_WINDOW, 0) / PAGE : 0);
+  }
 
   // A row in shared memory. The params' vector is also the padding with which `load_matrices` meets no bank twice.
   struct SharedRow : Row {
@@ -56,7 +63,8 @@ struct KvCache : Heads<Config> {
   // The whole warp must call it.
   static INLINE void copy_row(Row& row, Pair& params, const SharedRow& source) {
     const int lane = threadIdx.x % 32;
-    if (lane < ROW_VECTORS) row.vectors[lane] = source.vectors[lane];
+    UNROLL for (int base = 0; base < ROW_VECTORS; base += 32)
+      if (const int i = base + lane; i < ROW_VECTORS) row.vectors[i] = source.vectors[i];
     if (QUANTISED && lane == 0) params = source.params;
   }
 

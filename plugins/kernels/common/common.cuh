@@ -58,10 +58,11 @@ INLINE Value lane_sum(Value value) {
 }
 
 // The sum over this lane and those before it.
-INLINE int lane_prefix_sum(int value) {
+template <typename Value>
+INLINE Value lane_prefix_sum(Value value) {
   const int lane = threadIdx.x % 32;
   UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-    const int earlier = __shfl_sync(ALL_LANES, value, (lane - distance) & 31);
+    const Value earlier = __shfl_sync(ALL_LANES, value, (lane - distance) & 31);
     if (lane >= distance) value += earlier;
   }
   return value;
@@ -89,6 +90,8 @@ INLINE Value block_reduce(Value value, Combine combine) {
   __syncthreads();
   return over_lanes(lane < THREADS / 32 ? per_warp[lane] : 0);
 }
+
+INLINE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-1.442695f * x)); }
 
 // The activation function of a gated linear unit. CLAMPED is gpt-oss's, and alone has a use for `limit`.
 enum class Gate { NONE, SILU, GELU_TANH, CLAMPED };

@@ -8,8 +8,8 @@
 template <typename Config>
 struct Route : Config {
   using Config::WIDTH, Config::EXPERTS, Config::TOP_K, Config::SIGMOID, Config::NORMALISE, Config::SCALE,
-      Config::BIASED, Config::CORRECTED, Config::GROUPS, Config::TOP_GROUPS, Config::SMALLEST_TOTAL, Config::ROWS,
-      Config::WARPS;
+      Config::BIASED, Config::CORRECTED, Config::RESCALED, Config::GROUPS, Config::TOP_GROUPS, Config::SMALLEST_TOTAL,
+      Config::ROWS, Config::WARPS;
   static_assert(ROWS <= WARPS && TOP_K <= 32 && GROUPS <= 32);
 
   static constexpr int VECTORS = WIDTH / 8;
@@ -58,7 +58,8 @@ struct Route : Config {
       if (__shfl_sync(ALL_LANES, ahead, min((32 * i + lane) / SIZE, GROUPS - 1)) >= TOP_GROUPS) keys[i] = LOWEST;
   }
 
-  static INLINE void choose(const float* logits, const float* correction, int* choices, Scalar* weights) {
+  static INLINE void choose(const float* logits, const float* correction, const float* scales, int* choices,
+                            Scalar* weights) {
     const int lane = threadIdx.x % 32;
     ByExpert keys, scores;
     float peak = LOWEST, total = 0;
@@ -87,11 +88,12 @@ struct Route : Config {
       if (lane == place) choice = expert, weight = score;
     }
     if (NORMALISE) weight /= lane_sum(weight) + SMALLEST_TOTAL;
+    if (RESCALED) weight *= scales[min(choice, EXPERTS - 1)];  // a row of NaN chooses none
     if (lane < TOP_K) choices[lane] = choice, weights[lane] = Scalar(to_pair(weight * SCALE, 0));
   }
 
   static INLINE void run(const Vector* x, const Vector* router, const float* bias, const float* correction,
-                         int* choices, Scalar* weights, Workspace* workspace, int rows) {
+                         const float* scales, int* choices, Scalar* weights, Workspace* workspace, int rows) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_row = blockIdx.x * ROWS;
     const int expert = blockIdx.y * WARPS + warp;
     float* logits = workspace->partials;
@@ -117,6 +119,6 @@ struct Route : Config {
     }
     if (!last_to_arrive(&workspace->arrivals[blockIdx.x], gridDim.y)) return;
     if (const int row = first_row + warp; warp < ROWS && row < rows)
-      choose(logits + row * EXPERTS, correction, choices + row * TOP_K, weights + row * TOP_K);
+      choose(logits + row * EXPERTS, correction, scales, choices + row * TOP_K, weights + row * TOP_K);
   }
 };

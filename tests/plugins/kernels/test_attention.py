@@ -6,6 +6,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from lmkiln.artifacts.attention import AttentionSpec
+from lmkiln.artifacts.plans import first_in_window
 from lmkiln.compiler.ir import ops
 from lmkiln.compiler.ir.kv import mixing_matrix, round_heads
 from lmkiln.plugins.ops.attention import PAGE_SIZE, attention, row_vectors
@@ -45,36 +46,38 @@ def random_cache(bench, spec, unused):
 
 
 def check_attention(bench, spec, steps):
-    """Each step lists its sequences' (cached, new) token counts."""
-    op = ops.Attention(replace(spec, kv_bits=16))
-    run = bench.load(attention(bench.kernels, spec))
-    gains = [1 + bench.random(spec.head_dim, scale=0.3) for _ in range(2 * (spec.norm_epsilon is not None))]
+    """Each step lists its sequences' (cached, new) token counts. A windowed layer gets only its window's pages."""
+    op, table_window = ops.Attention(replace(spec, kv_bits=16)), spec.window and spec.window + 30
+    run = bench.load(attention(bench.kernels, spec, table_window))
+    normalised = [part for part in "qk" if part in spec.projected and spec.norm_epsilon is not None]
+    gains = [1 + bench.random(spec.head_dim, scale=0.3) for _ in normalised]
     sinks = [3 + bench.random(spec.heads, scale=3)] * spec.sinks
     for step in steps:
         counts = [-(-(cached + new) // PAGE_SIZE) for cached, new in step]
         spare, *owned = torch.randperm(sum(counts) + 1).int().split([1, *counts])
         table = pad_sequence(owned, batch_first=True, padding_value=int(spare)).to(bench.device)
+        first = [first_in_window(cached, table_window, PAGE_SIZE) * bool(table_window) for cached, _ in step]
+        given = pad_sequence([pages[at:] for pages, at in zip(owned, first, strict=True)], True, int(spare))
         unused = torch.ones(sum(counts) + 1, PAGE_SIZE, dtype=torch.bool)
-        for pages, (cached, _) in zip(owned, step, strict=True):
-            unused[pages] = torch.arange(len(pages) * PAGE_SIZE).view(len(pages), -1) >= cached
+        for pages, (cached, new) in zip(owned, step, strict=True):
+            unused[pages] = torch.arange(len(pages) * PAGE_SIZE).view(len(pages), -1) >= cached + new * spec.shared_kv
         unused = unused.to(bench.device)
         cache = random_cache(bench, spec, unused)
         positions = bench.integers([at for cached, new in step for at in range(cached, cached + new)])
         starts = bench.integers([0, *itertools.accumulate(new for _, new in step)])
-        qkv, paging, before = (
-            bench.random(len(positions), sum(spec.widths)),
-            (positions, starts, table),
-            unpack(spec, cache),
-        )
+        qkv = bench.random(len(positions), spec.head_dim * sum(spec.projected.values()))
+        paging, before = (positions, starts, table), unpack(spec, cache)
 
-        actual, after, exact = run(qkv, cache, *paging, *gains, *sinks), unpack(spec, cache), before.clone()
+        actual = run(qkv, cache, positions, starts, given.to(bench.device), *gains, *sinks)
+        after, exact = unpack(spec, cache), before.clone()
         expected = reference(op, qkv, exact, *paging, *gains, *sinks)
         new = before[..., 0].isnan() & ~exact[..., 0].isnan()
         assert torch.equal(after[~new].nan_to_num(9), before[~new].nan_to_num(9)), "it wrote to another token's slot"
-        if spec.kv_bits == 16:
+        if spec.kv_bits == 16 and not spec.shared_kv:
             bench.assert_close([after[new]], [exact[new]])
-        else:
+        elif not spec.shared_kv:
             check_rounding(bench, spec, after, exact, new)
+        if spec.kv_bits < 16:
             expected = attend_over(spec, op, after.half().float(), qkv, paging, gains, sinks)
         bench.assert_close(actual, expected)
 
@@ -91,14 +94,12 @@ def check_rounding(bench, spec, stored, exact, new):
 
 def attend_over(spec, op, cache, qkv, paging, gains, sinks):
     """The reference's attention over the keys and values that the kernel stored, which it unpacks to float16."""
-    positions, starts, table = paging
-    owners = torch.arange(len(table), device=table.device).repeat_interleave(starts.diff())
-    k, v = cache[table[owners, positions // PAGE_SIZE], :, :, positions % PAGE_SIZE].flatten(2).unbind(1)
-    q = qkv[:, : spec.widths[0]].float()
+    q, positions = qkv[:, spec.columns("q")].float(), paging[0]
     [q] = reference(ops.RMSNorm(spec.norm_epsilon), q, gains[0]) if gains else [q]
     [q] = reference(ops.Rotary(spec), q, positions)
     q = (q.unflatten(1, (spec.heads, -1)) @ mixing_matrix(spec.head_dim).to(q.device)).flatten(1)
-    return reference(ops.PagedAttention(op.spec), q, k, v, cache, *paging, *sinks)
+    attended = reference(ops.CachedAttention(op.spec), q, cache, *paging, *sinks)
+    return reference(ops.Gate("sigmoid"), *attended, qkv[:, spec.columns("gate")]) if spec.gated else attended
 
 
 AWKWARD = {
@@ -109,6 +110,9 @@ AWKWARD = {
     "no-rotary": spec_of(2, 1, 16, rotated=0),
     "int8-window": spec_of(2, 2, 48, window=9, kv_bits=8),
     "int4-sinks": spec_of(3, 1, 80, normalised=True, kv_bits=4, sinks=True),
+    "gated": spec_of(3, 1, 48, normalised=True, rotated=12, gated=True),
+    "widest-keys-as-values": spec_of(9, 1, 512, normalised=True, rotated=128, value_norm=True, values_from_keys=True),
+    "shared-window": spec_of(2, 1, 32, normalised=True, window=70, shared_kv=True),
 }
 
 
@@ -126,7 +130,7 @@ WGMMA = {
     "two-boxes": spec_of(3, 1, 128, normalised=True),
     "one-box-window-sinks": spec_of(2, 2, 64, window=70, sinks=True),
     "int8-window": spec_of(7, 1, 128, window=9, kv_bits=8),
-    "int4": spec_of(1, 1, 128, kv_bits=4),
+    "int4-gated": spec_of(1, 1, 128, kv_bits=4, gated=True),
     "int4-one-box": spec_of(2, 1, 64, kv_bits=4),
 }
 
@@ -146,10 +150,12 @@ REAL = {
     "smollm-int8": spec_of(9, 3, 64, kv_bits=8),
     "qwen": spec_of(28, 4, 128, normalised=True),
     "gpt-oss": spec_of(64, 8, 64, window=128, sinks=True),
-    "largest": spec_of(4, 2, 256, normalised=True),
+    "qwen3.5": spec_of(24, 4, 256, normalised=True, rotated=64, gated=True),
+    "gemma4-global": spec_of(16, 2, 512, normalised=True, rotated=128, value_norm=True, values_from_keys=True),
+    "gemma4-shared-int4": spec_of(8, 1, 512, normalised=True, shared_kv=True, kv_bits=4),
     "llama-int8": spec_of(32, 8, 128, kv_bits=8),
     "mistral-int4": spec_of(32, 8, 128, window=1000, kv_bits=4),
-    "largest-int8": spec_of(4, 2, 256, kv_bits=8),
+    "gemma4-local-int8": spec_of(4, 2, 256, normalised=True, window=1024, value_norm=True, kv_bits=8),
 }
 
 

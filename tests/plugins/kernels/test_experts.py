@@ -19,7 +19,7 @@ from tests.support.devices import EMULATED_AMPERE, EMULATED_HOPPER, EMULATED_VOL
 
 ROUTERS = {
     "qwen": (70, ops.Route(8, normalise=False)),
-    "biased": (5, ops.Route(2, biased=True)),
+    "biased": (5, ops.Route(2, biased=True, rescaled=True)),
     "glm": (48, ops.Route(6, "sigmoid", scale=2.5, corrected=True, groups=4, top_groups=2)),
     "one gate": (1, ops.Route(1, "sigmoid", normalise=False)),
 }
@@ -30,10 +30,9 @@ ROUTERS = {
 def test_route(bench, card, router):
     """Small whole numbers make the logits exact, so there are many ties, and each must fall as the reference's does."""
     (count, op), width = ROUTERS[router], 264
-    fields = {name: value for name, value in vars(op).items() if name != "rescaled"}
-    run = bench.load(route(bench.kernels, RouterShape(width, count, **fields)))
+    run = bench.load(route(bench.kernels, RouterShape(width, count, **vars(op))))
     weight = bench.random(count, width).round() / 8
-    biases = [(bench.random(count) * 4).round().float() / 16] * (op.biased + op.corrected)
+    biases = [(bench.random(count) * 4).round().float() / 16 + 1 / 32] * (op.biased + op.corrected + op.rescaled)
     for rows in (1, 16, 21) if card.kind == "emulated" else (1, 16, 21, 2048):
         x = bench.random(rows, width).round() * (bench.random(rows, width) > 1)
         choices, weights = run(x, weight, *biases)

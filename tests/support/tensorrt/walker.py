@@ -49,6 +49,7 @@ STANDARD_OPS = {
     "MatMul": torch.matmul,
     "Softmax": lambda x, axis: x.softmax(axis),
     "Gelu": F.gelu,
+    "Tanh": torch.tanh,
     "LayerNormalization": lambda x, gain, bias, epsilon: F.layer_norm(x, gain.shape, gain, bias, epsilon),
 }
 
@@ -185,8 +186,8 @@ class Context:
     def _enqueue(self, node, inputs, stream):
         plugin, outputs = self.plugins[node], []
         for index, value in enumerate(node.outputs):
-            if index == len(plugin.spec.routine.outputs):  # a pool, at whatever address the runtime gave for it
-                outputs.append(self._bound(value, inputs[plugin.spec.in_place].shape))
+            if index >= len(plugin.spec.routine.outputs):  # a pool, at whatever address the runtime gave for it
+                outputs.append(self._bound(value, inputs[plugin.spec.typed_as[index]].shape))
             else:
                 width = list(plugin.spec.routine.outputs.values())[index]
                 outputs.append(inputs[0].new_full((len(inputs[0]), width), torch.nan))

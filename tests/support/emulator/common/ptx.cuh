@@ -20,6 +20,8 @@ struct alignas(16) float4 { float x, y, z, w; };
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
 #define rintf __builtin_rintf
+#define log1pf __builtin_log1pf
+#define tanhf __builtin_tanhf
 #define __expf __builtin_expf
 #define __sincosf __builtin_sincosf
 #define fast_exp2 __builtin_exp2f
