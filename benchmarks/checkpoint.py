@@ -3,9 +3,9 @@
 Its tokenizer gives one token for each character, so a prompt has the same length in every engine.
 """
 
+import copy
+import itertools
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
 
 _GROUP = 128
 _OVERRIDES = {
@@ -21,90 +22,73 @@ _OVERRIDES = {
     "bos_token_id": 0,
     "eos_token_id": 1,
     "max_position_embeddings": 32768,
-    "rope_scaling": None,
 }
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"}
+_KEPT_FLOAT = ("lm_head", "mlp.gate", "shared_expert_gate", "router.proj", "in_proj_a", "in_proj_b")
 
 Tensors = dict[str, Tensor]
 
 
-def write_checkpoint(folder: Path, config: dict[str, Any], quantised: bool) -> None:
-    """`config` is that of a Llama or of a Qwen3, dense or with experts."""
-    config = config | _OVERRIDES
+def write_checkpoint(folder: Path, config: dict[str, Any], quantised: bool, layers: int | None = None) -> None:
+    """Of any decoder that transformers has. Where `config` nests one beside a vision tower, the tower is left out."""
+    decoder = config.get("text_config", config) | _OVERRIDES
+    if layers:
+        kinds = {"layer_types": decoder["layer_types"][:layers]} if "layer_types" in decoder else {}
+        decoder |= {"num_hidden_layers": layers, **kinds}
+    nested = "text_config" in config
+    config = config | {"text_config": decoder, "dtype": "float16"} if nested else decoder
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(decoder)))
+    tensors = [*outline.named_parameters(), *(each for each in outline.named_buffers() if "layer_scalar" in each[0])]
+
     folder.mkdir(parents=True)
     torch.manual_seed(0)
     files: dict[str, str] = {}  # by tensor
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        for number, tensors in enumerate(_RandomWeights(config, quantised).shards()):
-            file = f"model-{number:05}.safetensors"
-            save_file(tensors, folder / file, {"format": "pt"})
-            files |= dict.fromkeys(tensors, file)
+        for number, (_, layer) in enumerate(itertools.groupby(tensors, lambda each: each[0].split(".")[:3])):
+            shard = {}
+            for name, blank in layer:
+                stored = name.replace("model.", "model.language_model.", 1) if nested else name
+                shard |= _random(stored, blank.shape, quantised)
+                if "q_norm" in name and decoder["model_type"].startswith("gemma4"):  # its scores have no scale
+                    shard[stored] *= len(blank) ** -0.5
+            save_file(shard, folder / (file := f"model-{number:05}.safetensors"), {"format": "pt"})
+            files |= dict.fromkeys(shard, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     if quantised:
-        routers = ["mlp.gate"] if "num_experts" in config else None
-        config["quantization_config"] = _AWQ | {"modules_to_not_convert": routers}
+        floats = [module for module in _KEPT_FLOAT if any(f"{module}.weight" in name for name in files)]
+        config["quantization_config"] = _AWQ | {"modules_to_not_convert": floats + ["visual"] * nested}
     (folder / "config.json").write_text(json.dumps(config))
-    _write_tokenizer(folder, config["vocab_size"])
+    _write_tokenizer(folder, decoder["vocab_size"])
 
 
-@dataclass(frozen=True)
-class _RandomWeights:
-    """Scaled so that a linear keeps the size of its input, and float16 never overflows."""
+def _random(name: str, shape: torch.Size, quantised: bool) -> Tensors:
+    """What a checkpoint stores for one of transformers' tensors.
 
-    config: dict[str, Any]
-    quantised: bool
-
-    def shards(self) -> Iterator[Tensors]:
-        vocabulary, hidden = self.config["vocab_size"], self.config["hidden_size"]
-        yield {
-            "model.embed_tokens.weight": torch.randn(vocabulary, hidden).half() * 4,
-            "model.norm.weight": torch.ones(hidden).half(),
-            "lm_head.weight": _dense(vocabulary, hidden),
-        }
-        for index in range(self.config["num_hidden_layers"]):
-            name = f"model.layers.{index}"
-            norms = {f"{name}.{at}_layernorm.weight": torch.ones(hidden).half() for at in ("input", "post_attention")}
-            yield norms | self._attention(f"{name}.self_attn") | self._feed_forward(f"{name}.mlp")
-
-    def _attention(self, name: str) -> Tensors:
-        config = self.config
-        hidden, heads, kv_heads = config["hidden_size"], config["num_attention_heads"], config["num_key_value_heads"]
-        head_dim = config.get("head_dim") or hidden // heads
-        tensors: Tensors = {}
-        for letter, count in {"q": heads, "k": kv_heads, "v": kv_heads}.items():
-            tensors |= self._linear(f"{name}.{letter}_proj", count * head_dim, hidden)
-        if config["model_type"].startswith("qwen3"):
-            tensors |= {f"{name}.{letter}_norm.weight": torch.ones(head_dim).half() for letter in "qk"}
-        return tensors | self._linear(f"{name}.o_proj", hidden, heads * head_dim)
-
-    def _feed_forward(self, name: str) -> Tensors:
-        config = self.config
-        if "num_experts" not in config:
-            return self._mlp(name, config["intermediate_size"])
-        tensors: Tensors = {}
-        for expert in range(config["num_experts"]):
-            tensors |= self._mlp(f"{name}.experts.{expert}", config["moe_intermediate_size"])
-        return tensors | {f"{name}.gate.weight": _dense(config["num_experts"], config["hidden_size"])}
-
-    def _mlp(self, name: str, width: int) -> Tensors:
-        hidden = self.config["hidden_size"]
-        return (
-            self._linear(f"{name}.gate_proj", width, hidden)
-            | self._linear(f"{name}.up_proj", width, hidden)
-            | self._linear(f"{name}.down_proj", hidden, width)
-        )
-
-    def _linear(self, name: str, n: int, k: int) -> Tensors:
-        if not self.quantised:
-            return {f"{name}.weight": _dense(n, k)}
-        codes, bits = (torch.randint(-(2**31), 2**31, (rows, n // 8), dtype=torch.int32) for rows in (k, k // _GROUP))
-        zeros = 0x77777777 + (bits & 0x11111111).long()  # each 7 or 8, so that the weights' mean is zero
-        scales = ((torch.rand(k // _GROUP, n) + 0.5) * k**-0.5 / 5).half()
-        return {f"{name}.qweight": codes, f"{name}.qzeros": zeros.int(), f"{name}.scales": scales}
+    A linear keeps the size of its input, so float16 never overflows.
+    """
+    stem, _, last = name.rpartition(".")
+    if stem.endswith(".experts"):  # they are stored one by one
+        parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
+        each = torch.Size((shape[1] // len(parts), shape[2]))
+        modules = (f"{stem}.{expert}.{part}.weight" for expert in range(shape[0]) for part in parts)
+        return {key: tensor for module in modules for key, tensor in _random(module, each, quantised).items()}
+    if last == "A_log":
+        return {name: torch.linspace(-6, 0, shape[0]).half()}
+    if len(shape) == 1:
+        return {name: torch.ones(shape).half()}
+    if "embed_tokens" in name:
+        return {name: torch.randn(shape).half() * 4}
+    if quantised and len(shape) == 2 and not stem.endswith(_KEPT_FLOAT):
+        return _packed(stem, *shape)
+    return {name: (torch.randn(shape) * shape[-1] ** -0.5).half()}
 
 
-def _dense(n: int, k: int) -> Tensor:
-    return (torch.randn(n, k) * k**-0.5).half()
+def _packed(module: str, n: int, k: int) -> Tensors:
+    codes, bits = (torch.randint(-(2**31), 2**31, (rows, n // 8), dtype=torch.int32) for rows in (k, k // _GROUP))
+    zeros = 0x77777777 + (bits & 0x11111111).long()  # each 7 or 8, so that the weights' mean is zero
+    scales = ((torch.rand(k // _GROUP, n) + 0.5) * k**-0.5 / 5).half()
+    return {f"{module}.qweight": codes, f"{module}.qzeros": zeros.int(), f"{module}.scales": scales}
 
 
 def _write_tokenizer(folder: Path, size: int) -> None:

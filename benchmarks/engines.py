@@ -147,7 +147,7 @@ def make(folder: Path, model: str, layers: int | None, quantised: bool) -> None:
     if model not in MODELS and not Path(model).is_file():
         raise SystemExit(f"{model} is no config.json, nor one of {', '.join(MODELS)}.")
     config = MODELS[model].config() if model in MODELS else json.loads(Path(model).read_text())
-    write_checkpoint(folder, config | ({"num_hidden_layers": layers} if layers else {}), quantised)
+    write_checkpoint(folder, config, quantised, layers)
 
 
 def _parser() -> argparse.ArgumentParser:

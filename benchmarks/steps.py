@@ -16,6 +16,7 @@ from lmkiln.runtime.executors.batch import Batch, SeqSlice
 from lmkiln.runtime.loader import load_model
 
 STEPS = 3
+UNEVEN = [200] * 63 + [30_000]
 
 
 def profile(step: Callable[[], object], layers: int) -> None:
@@ -42,13 +43,15 @@ def main() -> None:
     parser.add_argument("artifact", type=Path)
     executor = load_model(parser.parse_args().artifact).executor
     layers = executor.artifact.manifest.dimensions.layers
-    steps = {
-        f"decode, batch {n}": [SeqSlice([1], 511, range(8 * i, 8 * i + 8)) for i in range(n)] for n in (1, 16, 64, 256)
-    }
-    for name, lengths in {"64 of 666": [666] * 64, "63 of 200 and one of 30,000": [200] * 63 + [30_000]}.items():
+    batches = {f"batch {n}": [512] * n for n in (1, 4, 16, 64, 256) if n <= executor.max_sequences}
+    steps = {}
+    for name, lengths in (batches | {"64 of 666": [666] * 64, "63 of 200 and one of 30,000": UNEVEN}).items():
         ends = list(itertools.accumulate(pages_for(length, executor.plan.page_size) for length in lengths))
         pages = itertools.starmap(range, itertools.pairwise([0, *ends]))
-        steps[f"decode, {name}"] = [SeqSlice([1], length - 1, own) for length, own in zip(lengths, pages, strict=True)]
+        steps[f"decode, {name}"] = [  # each has a token of its own, and so experts of its own
+            SeqSlice([i], length - 1, own, state_slots=(i, i))
+            for i, (length, own) in enumerate(zip(lengths, pages, strict=True))
+        ]
     steps["prefill, 2048 tokens"] = [SeqSlice(range(2048), 0, range(32))]
     for name, chunks in steps.items():
         print(name)

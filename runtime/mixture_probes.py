@@ -32,7 +32,8 @@ def _faults(session: Session, name: str, mixture: Mixture, probe: MixtureProbe) 
 
     def run(inputs: Sequence[Tensor], *outputs: str) -> list[Tensor]:
         typed = (x.to(session.device, session.dtype if x.is_floating_point() else torch.int32) for x in inputs)
-        return session.run_part(dict(zip(taken, typed, strict=False)), outputs)
+        given = dict(zip(taken, typed, strict=False))
+        return session.run_part(given | {mixture.router_x or mixture.x: given[mixture.x]}, outputs)
 
     choices, weights = run([probe.x], mixture.choices, mixture.weights)
     router_errors = probe.router_errors(choices.view(torch.int32), weights)  # kernels give them in the plan's type

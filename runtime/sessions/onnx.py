@@ -59,7 +59,7 @@ class OnnxSession(Session):
 
     def run_part(self, inputs: NamedTensors, outputs: Sequence[str]) -> list[Tensor]:
         [found] = (pair for pair in self._segments if outputs[0] in pair[0].outputs)
-        values = inputs | {each.router_x: inputs[each.x] for each in self.plan.mixtures.values() if each.x in inputs}
+        values = dict(inputs)
         self._run_segment(*found, values, {"tokens": len(next(iter(inputs.values())))})
         return [values[name] for name in outputs]
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from lmkiln.artifacts.plan_files import PlanFiles
 from lmkiln.plugins.cuda import architectures, driver, nvrtc
 from tests.support import ROOT
 
@@ -28,6 +29,7 @@ _FLAGS += ["-Wl,-Bsymbolic"]  # a kernel may have the name of a function in libc
 _FLAGS += ["-fno-gnu-unique"]  # or all kernels would share the tables of the first `Config` that was loaded
 # Building takes longer than running, so these make the build short.
 _FLAGS += ["-Og", "-nostdlib", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fvisibility-inlines-hidden"]
+_WEIGHTS = PlanFiles.weights
 _FAULTS = [None, "deadlock", "shared memory overrun", "misaligned access"]
 
 
@@ -81,6 +83,8 @@ def install(monkeypatch, arch):
     monkeypatch.setattr(architectures, "local_gpu", lambda: gpu)
     header = f"#define __CUDA_ARCH__ {700 if architecture.is_volta else 890}\n"  # the others differ only in PTX
     monkeypatch.setattr(nvrtc, "compile_source", lambda source, target: nvrtc.Binary((header + source).encode(), ""))
+    # A copy to a GPU aligns a weight, which in the mapped file may lie anywhere.
+    monkeypatch.setattr(PlanFiles, "weights", lambda *given: map(torch.clone, _WEIGHTS(*given)))
     fakes = {
         "Kernel": _Kernel,
         "GraphRecorder": _GraphRecorder,
