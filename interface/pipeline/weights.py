@@ -30,7 +30,7 @@ from lmkiln.pipeline.context import BuildContext, BuildState
 from lmkiln.pipeline.quantise import Quantisation, calibration_samples, count_parameters, journal_for, journalled_bytes
 from lmkiln.source import SourceModel, within_vocabulary
 from lmkiln.verify.perplexity import measure_perplexity
-from lmkiln.verify.source_check import compare_with_transformers
+from lmkiln.verify.source_check import compare_with_transformers, import_transformers
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +134,9 @@ class WeightBuilder:
         source, writer, state = self._spec.source, self._build.writer, self.state
         if folds := state.graph.meta.get(FOLDS):
             writer.add(FOLDS_FILE, safetensors.torch.save(folds))
-        with ThreadPoolExecutor(1) as pool:
+        with ThreadPoolExecutor(2) as pool:
+            if not self._spec.options.random_weights:
+                pool.submit(import_transformers)
             digest = pool.submit(lambda: self._spec.digest)  # which may have the whole checkpoint to hash
             state.graph = self._store(state.graph, GRAPH_FILE)
         state.update_manifest(inputs=digest.result())

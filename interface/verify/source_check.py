@@ -1,5 +1,7 @@
 """The check in every compile: was the checkpoint read as transformers reads it?"""
 
+import contextlib
+import importlib
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -20,6 +22,14 @@ from lmkiln.verify.hf_reference import DecoderReference, LayerErrors, first_dive
 log = logging.getLogger(__name__)
 
 SWITCH = "LMKILN_VERIFY"
+
+
+def import_transformers() -> None:
+    """Takes seconds, so a compile does it beside other work. Any failure is left for the comparison to report."""
+    if os.environ.get(SWITCH) != "0":
+        with contextlib.suppress(Exception):
+            for module in ("modeling_layers", "modeling_utils", "generation.utils", "models.auto.modeling_auto"):
+                importlib.import_module(f"transformers.{module}")
 
 
 def compare_with_transformers(

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lmkiln.artifacts.programs.cuda import Launch, TmaDescriptor
+from lmkiln.artifacts.programs.cuda import Launch
 from lmkiln.errors import CheckError, MissingExtraError
 from lmkiln.plugins.cuda import architectures
 
@@ -90,16 +90,16 @@ def _configuration(launch: Launch) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(address: int, rows: int, boxes: TmaDescriptor) -> "ctypes.Array[ctypes.c_char]":
+def tensor_map(address: int, rows: int, columns: int, box_rows: int) -> "ctypes.Array[ctypes.c_char]":
     api = _api()
     encoded = _call(
         "cuTensorMapEncodeTiled",
         api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         2,
         address,
-        [api.cuuint64_t(boxes.columns), api.cuuint64_t(rows)],
-        [api.cuuint64_t(2 * boxes.columns)],
-        [api.cuuint32_t(64), api.cuuint32_t(boxes.box_rows)],
+        [api.cuuint64_t(columns), api.cuuint64_t(rows)],
+        [api.cuuint64_t(2 * columns)],
+        [api.cuuint32_t(64), api.cuuint32_t(box_rows)],
         [api.cuuint32_t(1), api.cuuint32_t(1)],
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

@@ -42,7 +42,7 @@ class Launcher:
     def _launch(self, launch: Launch, values: dict[str, int], stream: int) -> None:
         # An int parameter reads the low half of its 64-bit slot.
         arguments = [
-            driver.tensor_map(values[name], boxes.rows.evaluate(values), boxes)
+            driver.tensor_map(values[name], boxes.rows.evaluate(values), boxes.columns, boxes.box_rows)
             if (boxes := launch.tensor_maps.get(name))
             else ctypes.c_uint64(values[name])
             for name in launch.arguments

@@ -88,7 +88,7 @@ def install(monkeypatch, arch):
     fakes = {
         "Kernel": _Kernel,
         "GraphRecorder": _GraphRecorder,
-        "tensor_map": lambda address, rows, boxes: (ctypes.c_long * 4)(address, rows, boxes.columns, boxes.box_rows),
+        "tensor_map": ctypes.c_long * 4,
         "clear": lambda address, size, stream: ctypes.memset(address, 0, size),
         "processor_count": lambda: 3,
         "current_device": lambda: torch.device("cpu"),
