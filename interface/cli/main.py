@@ -1,6 +1,7 @@
 """The command line."""
 
 import faulthandler
+import gc
 import io
 import logging
 import sys
@@ -35,6 +36,7 @@ for name in lmdeploy.COMMANDS:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at Python's 700, collections take a sixth of the time that torch takes to import
     terminal.show_logs()
     faulthandler.enable()  # a crash in a native library says where it happened
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal's encoding lacks

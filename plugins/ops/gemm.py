@@ -18,6 +18,7 @@ _ROW_LIMITS = (1, 4, 8, 16, 32, 64, 128, 256, 512)
 _FINER_ROW_LIMITS = (24, 48, 96, 192, 384, 640, 768, 896, 1024, 1280, 1536, 1792)
 _FEWEST_WEIGHTS_FOR_FINER = 2**22  # a smaller linear would gain too little to pay for their compile
 
+_TILE_HEIGHTS = (8, 16, 24, *range(32, 161, 16))  # that `wgmma` takes in every type, int8 included
 _MOST_TILES = 7  # per warp, for the registers' sake
 _RESERVED_BYTES = 1024  # of shared memory, per block
 
@@ -81,7 +82,8 @@ def config_for_tiles(architecture: Architecture, shape: GemmShape, average: floa
     """
     config: GemmConfig
     if architecture.has_wgmma:
-        rows = min(8 * math.ceil((average + 3 * math.sqrt(average)) / 8), 160)
+        wanted = average + 3 * math.sqrt(average)
+        rows = next((rows for rows in _TILE_HEIGHTS if rows >= wanted), _TILE_HEIGHTS[-1])
         config = WgmmaConfig(rows=rows, tiles=1, warpgroups=2, stages=8, blocks_per_sm=2 if rows <= 64 else 1)
         if not config.fits_registers(shape):
             config = replace(config, blocks_per_sm=1)

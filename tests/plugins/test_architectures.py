@@ -111,7 +111,7 @@ def test_the_recurrent_kernels_do_not_spill(arch):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
-def test_any_shape_fits_the_shared_memory(architecture):
+def test_any_shape_fits_the_shared_memory_and_the_instructions(architecture):
     kernels = KernelSet(architecture, "float16")
     shapes = [
         GemmShape(n, k, *pair)
@@ -134,6 +134,8 @@ def test_any_shape_fits_the_shared_memory(architecture):
     ]:
         launches = [launch for variant in routine.variants for launch in variant.launches]
         assert all(launch.shared_bytes <= architecture.shared_bytes and launch.threads <= 1024 for launch in launches)
+    int8_heights = {int(n) for source in kernels.sources.values() for n in re.findall(r"m64n(\d+)k32\.s32", source)}
+    assert int8_heights <= {8, 24, *range(16, 257, 16)}  # as the PTX manual lists them
 
 
 @pytest.mark.parametrize(

@@ -270,6 +270,8 @@ def transformers_model(folder, artifact=None, types=("int8", "fp8")):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         str(folder), dtype=torch.float32, attn_implementation="eager"
     )
+    for experts in (module for module in model.modules() if hasattr(module, "limit")):
+        experts.limit = model.config.swiglu_limit  # transformers 5.17 keeps gpt-oss's at 7, whatever the config says
     rounded = json.loads((folder / ROUNDED).read_text()) if (folder / ROUNDED).exists() else {}
     if artifact is not None:
         stored = Artifact(artifact).tensor

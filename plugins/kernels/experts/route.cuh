@@ -98,11 +98,13 @@ struct Route : Config {
     const int expert = blockIdx.y * WARPS + warp;
     float* logits = workspace->partials;
     start_next_kernel();
+    if (expert < EXPERTS)
+      for (int column = 8 * lane; column < VECTORS; column += 8 * 32) prefetch(&router[expert * VECTORS + column]);
     wait_for_earlier_kernels();
 
     if (expert < EXPERTS) {
       float sums[ROWS] = {};
-      _Pragma("unroll 2") for (int column = lane; column < VECTORS; column += 32) {
+      _Pragma("unroll (ROWS == 1 ? 8 : 2)") for (int column = lane; column < VECTORS; column += 32) {
         const Vector factors = router[expert * VECTORS + column];
         UNROLL for (int row = 0; row < ROWS; ++row) {
           const Vector values = x[min(first_row + row, rows - 1) * VECTORS + column];

@@ -36,7 +36,9 @@ def check_delta_net(bench, spec, hidden, steps, repeated=False):
         [actual] = run(x, LAYOUTS[layout](bench.dtype, ba).contiguous(), qkvz, conv, delta, *paging, *weights)
         assert torch.equal(conv.float().nan_to_num(9), exact[0].nan_to_num(9))
         written = slots[:, 1].long()
-        bench.assert_close([delta[written].flatten(2)], [exact[1][written].flatten(2)])
+        # By whole matrices, since an element's error is a product of two heavy tails. One lost element would show.
+        strayed = torch.linalg.matrix_norm(delta[written] - exact[1][written])
+        assert (strayed < bench.tolerance / 4 * torch.linalg.matrix_norm(exact[1][written])).all()
         exact[1][written] = delta[written]
         assert torch.equal(delta.nan_to_num(9), exact[1].nan_to_num(9)), "it wrote to another slot"
         # A new sequence's first output is a multiple of q . k, whose rounding the norm magnifies where that is small.
