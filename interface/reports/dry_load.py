@@ -166,7 +166,7 @@ def dry_load(
     except UsageError:
         return None
     used = total - session.free_bytes() + executor.pool_bytes + executor.step_bytes(executor.context)
-    return Room(executor.page_count * rank.plan.page_size, executor.context, executor.max_sequences, used)
+    return Room(executor.cache_tokens, executor.context, executor.max_sequences, used)
 
 
 @dataclass(frozen=True, kw_only=True)

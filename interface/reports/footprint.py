@@ -18,6 +18,7 @@ from lmkiln.artifacts.reader import Artifact
 class Footprint:
     weight_bytes: int  # in the plan's own type and layouts
     kv_bytes_per_token: int
+    state_bytes_per_sequence: int  # of recurrent layers
 
 
 def footprints(artifact: Artifact, entry: PlanEntry) -> list[Footprint]:
@@ -27,7 +28,9 @@ def footprints(artifact: Artifact, entry: PlanEntry) -> list[Footprint]:
     for rank in range(entry.key.tp):
         files = PlanFiles(artifact, entry, rank)
         per_token = files.plan.page_bytes(entry.key) // files.plan.page_size
-        found.append(Footprint(_weight_bytes(files) + (0 if rank else tower), per_token))
+        found.append(
+            Footprint(_weight_bytes(files) + (0 if rank else tower), per_token, files.plan.state_bytes(entry.key))
+        )
     return found
 
 

@@ -108,6 +108,8 @@ def _memory_lines(ranks: list[Footprint]) -> Iterator[str]:
     for who, needs in alike_ranks(ranks):
         cache = megabytes(1000 * needs.kv_bytes_per_token)
         yield f"{who}: {megabytes(needs.weight_bytes)} of weights, and {cache} of KV cache per 1,000 tokens"
+        if needs.state_bytes_per_sequence:
+            yield f"{who}: {megabytes(needs.state_bytes_per_sequence)} of recurrent state per sequence"
 
 
 def megabytes(size: int) -> str:

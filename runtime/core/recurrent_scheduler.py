@@ -45,6 +45,10 @@ class RecurrentScheduler(Scheduler[AnySequence]):
         self._most_read = states.count - max_sequences  # so that whoever is admitted finds a slot of its own
         self._read: list[int] = []  # by the step being planned
 
+    @property
+    def pools(self) -> dict[str, BlockManager]:
+        return super().pools | {"state_slots": self.states}
+
     def forget_prefixes(self) -> None:
         super().forget_prefixes()
         self.states.unpublish_all()

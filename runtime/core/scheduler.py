@@ -105,6 +105,11 @@ class Scheduler(Generic[AnySequence]):
         self._draft = _Draft[AnySequence]()
 
     @property
+    def pools(self) -> dict[str, BlockManager]:
+        """All that it hands out, by the names of their metrics."""
+        return {"cache_pages": self.pages}
+
+    @property
     def running(self) -> list[AnySequence]:
         return self._decoding + self._prefilling
 

@@ -29,6 +29,10 @@ class WindowedScheduler(Scheduler[AnySequence]):
         self._span = window_span(self.max_prefill_tokens, window, page_size)
         self._held: dict[AnySequence, dict[int, int]] = {}  # each running sequence's pages, by their index in it
 
+    @property
+    def pools(self) -> dict[str, BlockManager]:
+        return super().pools | {"window_pages": self.windows}
+
     def forget_prefixes(self) -> None:
         super().forget_prefixes()
         self.windows.unpublish_all()

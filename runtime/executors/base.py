@@ -57,6 +57,11 @@ class Executor(ABC):
         return min(self._wanted_context, self.page_count * self.plan.page_size)
 
     @property
+    def cache_tokens(self) -> int:
+        """What the pools of the layers with no window hold. Where every layer has one, what theirs hold."""
+        return self.plan.page_size * (self.page_count if self.plan.page_bytes(self.key, False) else self.window_count)
+
+    @property
     def max_sequences(self) -> int:
         most = min(self.plan.max_sequences, self.limits.sequences or self.plan.max_sequences)
         return min(most, self.state_count - self.state_count // _SNAPSHOT_SHARE) if self.state_count else most

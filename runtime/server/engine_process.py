@@ -134,17 +134,16 @@ class EngineProcess:
         )
 
     def _stats(self) -> EngineStats:
-        scheduler, pages = self._loop.scheduler, self._loop.scheduler.pages
+        scheduler = self._loop.scheduler
         tiles = {"vision_tiles": self._model.vision.features.tiles_encoded} if self._model.vision else {}
         return EngineStats(
             artifact=self._artifact,
             plan=self._plan,
-            cache_tokens=pages.count * self._model.executor.plan.page_size,
+            cache_tokens=self._model.executor.cache_tokens,
             queued=len(self._queued),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            pages=pages.count,
-            pages_used=pages.count - pages.free,
+            pools={name: (pool.count, pool.count - pool.free) for name, pool in scheduler.pools.items()},
             counts={**self._counts, "preemptions": scheduler.preemptions, **tiles},
             seconds=dict(self._loop.seconds),
         )

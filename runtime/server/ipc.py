@@ -46,8 +46,7 @@ class EngineStats:
     queued: int = 0  # requests of which nothing has run
     running: int = 0  # sequences
     waiting: int = 0
-    pages: int = 0
-    pages_used: int = 0
+    pools: dict[str, tuple[int, int]] = field(default_factory=dict)  # each one's size and use, as `Scheduler.pools`
     counts: dict[str, int] = field(default_factory=dict)  # since the start, under the names of their metrics
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
 

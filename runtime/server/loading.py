@@ -49,8 +49,10 @@ class Loading:
             self._compare_with(executor)
             if self.template is not None:
                 _override_template(model, self.template)
-            tokens, context = executor.page_count * executor.plan.page_size, executor.context
+            tokens, context = executor.cache_tokens, executor.context
             log.info(f"The KV cache holds {tokens:,} tokens: {tokens / context:.1f} times the context of {context:,}.")
+            if executor.state_count:
+                log.info(f"{executor.state_count} slots of state serve {executor.max_sequences} sequences at once.")
             yield model, request_maker(model, self.prefix_caching)
 
     def _compare_with(self, executor: "Executor") -> None:

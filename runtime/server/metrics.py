@@ -82,8 +82,9 @@ class Metrics(Collector):
         yield "gauge", "build_info", "What is being served, in its labels.", 1, build
         yield "gauge", "sequences_running", "Sequences that hold pages.", stats.running, {}
         yield "gauge", "sequences_waiting", "Sequences that wait for room.", stats.waiting, {}
-        yield "gauge", "cache_pages", "Pages in the KV cache.", stats.pages, {}
-        yield "gauge", "cache_pages_used", "Pages that sequences hold.", stats.pages_used, {}
+        for name, (size, used) in stats.pools.items():
+            yield "gauge", name, f"{name.replace('_', ' ').capitalize()} in all.", size, {}
+            yield "gauge", f"{name}_used", "Those that sequences hold.", used, {}
         yield "gauge", "cache_tokens", "Tokens that the KV cache can hold.", stats.cache_tokens, model
         for name, count in stats.counts.items():
             yield "counter", name, f"{name.replace('_', ' ').capitalize()}.", count, {}

@@ -11,6 +11,7 @@ from lmkiln.artifacts.probes import row_errors
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.compiler.backends.targets import RECURRENCE, TARGETS
 from lmkiln.compiler.frontend.checkpoint.hub import ModelFolder
+from lmkiln.reports.footprint import footprints
 from lmkiln.runtime.executors import runs
 from lmkiln.runtime.executors.batch import Batch, SeqSlice
 from lmkiln.runtime.sessions.base import Session
@@ -157,6 +158,17 @@ def test_other_targets_refuse_before_the_weights_are_fetched(checkpoint, compile
         with pytest.raises(lmkiln.UsageError, match=f"{target} target does not run Gated DeltaNet .* --target .*onnx"):
             lmkiln.compile(model, tmp_path / "out", target=target)
         monkeypatch.setattr(ModelFolder, "fetch_weights", lambda self: pytest.fail("it fetched them"))
+
+
+def test_inspect_and_the_metrics_count_the_state(compiled):
+    from tests.support.server.running import serving
+
+    [rank] = footprints(artifact := Artifact(compiled(DENSE)), artifact.manifest.plans[0])
+    assert rank.state_bytes_per_sequence == 4 * (4 * 16 * 32 + 3 * 192)
+    with serving(compiled(DENSE), "--tp", "1", "--max-batch-size", "2") as server:
+        assert server.ask("/v1/completions", {"prompt": "Hi", "max_tokens": 2})[0] == 200
+        server.wait_for("state_slots_used", 0)
+        assert server.metric("state_slots") == 6
 
 
 def test_a_plan_names_the_state_that_it_requires(compiled):

@@ -39,6 +39,7 @@ def test_sequences_that_are_longer_than_the_whole_pool(compiled, monkeypatch):
     monkeypatch.setattr(StandardExecutor, "step_bytes", lambda executor, context: 0)
     with lmkiln.load(artifact, tp=1) as engine:
         assert (engine._model.executor.window_count, engine._model.executor.context) == (20, 1024)
+        assert engine._model.executor.cache_tokens == 20 * 32
         tokens = models.some_tokens(900)
         expected = models.transformers_logits(oracle, tokens)
         assert models.worst_row_error(engine.logits(tokens, prefill=890), expected) < TOLERANCE["float32"]

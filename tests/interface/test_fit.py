@@ -168,8 +168,6 @@ def test_a_load_on_the_gpu_takes_within_three_percent_of_the_estimate(lmkiln_cli
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "moe_intermediate_size": 1024, "vocab_size": 32000}
     sizes |= {"num_hidden_layers": 24, "num_attention_heads": 16, "head_dim": 128, "max_position_embeddings": 32768}
     save_config(model := tmp_path / "model", family, **sizes)
-    if "does not run" in (log := lmkiln_cli("inspect", model, "--memory", "24GB", "--tp", 1)[2]):
-        pytest.skip(log)
     artifact = lmkiln.compile(model, tmp_path / "out", random_weights=True, target="cuda", kv_bits=16)
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info()[0]
@@ -178,9 +176,10 @@ def test_a_load_on_the_gpu_takes_within_three_percent_of_the_estimate(lmkiln_cli
     load = f"""if True:
         import lmkiln, torch
         executor = lmkiln.load({str(artifact)!r}, cache_max_entry_count=0.1)._model.executor
-        print(executor.page_count * executor.plan.page_size, torch.cuda.mem_get_info()[0])
+        print(executor.cache_tokens, torch.cuda.mem_get_info()[0])
     """
     tokens, left = map(
         int, subprocess.run([sys.executable, "-c", load], stdout=subprocess.PIPE, check=True).stdout.split()
     )
+    print(f"{fit['cache_tokens'] / tokens:.4f} of the tokens, and {fit['used_bytes'] / (free - left):.4f} of the bytes")
     assert (fit["cache_tokens"], fit["used_bytes"]) == pytest.approx((tokens, free - left), rel=0.03)
