@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 import torch
@@ -52,20 +53,24 @@ def replay_probes(executor: Executor, probes: Sequence[Probe], tolerance: Deviat
                 "started."
             )
 
-    errors = defaultdict(list)
+    # By phase, probe and position. Many steps repeat a few rows, and one flipped near-tie there must not be the median.
+    errors = defaultdict[str, defaultdict[tuple[int, int], list[float]]](lambda: defaultdict(list))
     for spans in _steps(executor, probes):
         seqs = [span.as_slice() for span in spans]
         expected = torch.cat([span.probe.expected[span.end - span.outputs : span.end] for span in spans])
         rows = sum(span.end - span.start for span in spans)
         phase = "decode" if rows == len(spans) else "prefill"
-        errors[phase].append(row_errors(sketch(executor.forward(Batch(seqs))), expected))
+        found = row_errors(sketch(executor.forward(Batch(seqs))), expected)
         executor.confirm()
         step = f"a {phase} step of {rows} rows"
-        require(float(errors[phase][-1].max()), tolerance.worst, step)
-        require(float(errors[phase][-1].median()), _NOISE, step)
-    for phase, steps in errors.items():
-        require(float(torch.cat(steps).median()), tolerance.median, f"{phase}, in the median")
-    return Deviation.of(torch.cat([step for steps in errors.values() for step in steps]))
+        require(float(found.max()), tolerance.worst, step)
+        require(float(found.median()), _NOISE, step)
+        places = ((id(span.probe), at) for span in spans for at in range(span.end - span.outputs, span.end))
+        for place, error in zip(places, found.tolist(), strict=True):
+            errors[phase][place].append(error)
+    for phase, by_row in errors.items():
+        require(median_low(map(median_low, by_row.values())), tolerance.median, f"{phase}, in the median")
+    return Deviation.of(torch.tensor([error for by_row in errors.values() for row in by_row.values() for error in row]))
 
 
 def probe_sampler(sampler: Sampler, executor: Executor) -> None:

@@ -45,6 +45,8 @@ class GraphedStandardExecutor(StandardExecutor):
         return int(_GRAPHS_SHARE * self._allowance)
 
     def _shapes(self) -> Iterator[DecodeShape]:
+        if not self.plan.profiles:  # an engine of format 1 resizes its memory, which fails for a captured context
+            return
         limit = self.run_limit._replace(memory=self._graph_bytes)
         for width in _doubling(_LEAST_WIDTH, pages_for(self.context, self.plan.page_size)):
             most = limit.most_sequences(1, width * self.plan.page_size)

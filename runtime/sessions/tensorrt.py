@@ -101,6 +101,8 @@ class PluginFreeSession(Session):
     def __init__(self, files: PlanFiles, group: Communicator | None = None) -> None:
         super().__init__(files, driver.current_device(), group)
         self._engine = LoadedEngine(_builder_of(files.entry), files, self.device)
+        if self.plan.profiles:
+            self._engine.reserve_activations()
         # By graph and profile. Runs that are not captured count as graph 0.
         self._contexts = {
             (0, profile): self._engine.new_context(False, profile) for profile in range(len(self.plan.profiles) or 1)

@@ -1,5 +1,7 @@
 """A plan with a planted fault must refuse to start."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -81,6 +83,17 @@ def test_no_tolerance_is_wide_enough_for_a_step_of_zeros(onnx_artifact, monkeypa
     monkeypatch.setattr(executor, "forward", lambda batch: forward(batch) * (len(batch.seqs) != 5))
     with pytest.raises(lmkiln.CheckError, match="decode step of 5 rows"):
         replay_probes(executor, probes, Deviation(worst=1.5, median=0.4))
+
+
+def test_a_near_tie_that_flips_in_the_rows_that_most_steps_repeat_is_not_the_median(onnx_artifact):
+    executor = load_model(onnx_artifact).executor
+    executor.plan = dataclasses.replace(executor.plan, probe_rows=(1, 129, 257, 385, 512))
+    first, second = decode_probes(executor.artifact.read(PROBES_FILE), 16)
+    first.expected[-16:] *= 1.03
+    assert replay_probes(executor, [first, second], Deviation(worst=0.1, median=0.005)).worst > 0.02
+    first.expected[:-16] *= 1.03
+    with pytest.raises(lmkiln.CheckError, match="prefill, in the median"):
+        replay_probes(executor, [first, second], Deviation(worst=0.1, median=0.005))
 
 
 WEIGHT_FAULTS = {

@@ -112,12 +112,12 @@ def test_every_run_keeps_within_a_profile_and_decode_replays_graphs(without_plug
     assert used[-3:] == [(0, True)] * 3
 
 
-def test_an_engine_of_the_first_release_runs_in_its_one_profile(without_plugins, checkpoint):
+def test_an_engine_of_the_first_release_runs_in_its_one_profile_with_no_graphs(without_plugins, checkpoint):
     engine, used = without_plugins(())
     with engine:
         logits, texts = mixed_step(engine._model.executor)
     assert models.worst_row_error(logits, from_transformers(checkpoint(), texts)) < TOLERANCE["float16"]
-    assert set(used) == {(0, False), (0, True)}
+    assert set(used) == {(0, False)}
 
 
 def library_for_this_card(plugins):
