@@ -86,9 +86,7 @@ def time_decode(model: LoadedModel, batch: int, context: int) -> DecodeTiming:
         loop.step()
     seconds, tokens = stopwatch.stop().seconds(), sum(request.length for request in requests) - before
     step = seconds / _TIMED_STEPS
-    return DecodeTiming(
-        batch, context, 1e3 * step, tokens / seconds, step_bytes(executor, batch * context) / step / 1e9
-    )
+    return DecodeTiming(batch, context, 1e3 * step, tokens / seconds, step_bytes(executor, batch, context) / step / 1e9)
 
 
 def time_prefill(model: LoadedModel, tokens: int) -> PrefillTiming:
@@ -152,13 +150,15 @@ def measure_bandwidth(device: torch.device) -> float:
     return _SWEEPS * swept.nbytes / min(time_runs(lambda: [swept.sum() for _ in range(_SWEEPS)], device, _SWEEPS))
 
 
-def step_bytes(executor: Executor, cached_tokens: int) -> int:
-    """This rank's weights and that much of its cache. An embedding counts only where it is also the head."""
+def step_bytes(executor: Executor, batch: int, context: int) -> int:
+    """This rank's weights, its cache, and its state both ways. An embedding counts only where it is also the head."""
     plan = executor.plan
     modules = {name: binding.sources[0].split(".")[0] for name, binding in plan.weights.items()}
     unread = "embedding" if {"head", "logits"} & set(modules.values()) else None
     weights = sum(size for name, size in executor.session.weight_bytes.items() if modules[name] != unread)
-    return weights + cached_tokens * plan.page_bytes(executor.key) // plan.page_size
+    whole, windowed = (plan.page_bytes(executor.key, each) // plan.page_size for each in (False, True))
+    cache = context * whole + min(context, plan.window) * windowed
+    return weights + batch * (cache + 2 * plan.state_bytes(executor.key))
 
 
 def _require_room(model: LoadedModel, tokens: int) -> None:

@@ -65,12 +65,12 @@ def replay_probes(executor: Executor, probes: Sequence[Probe], tolerance: Deviat
         step = f"a {phase} step of {rows} rows"
         require(float(found.max()), tolerance.worst, step)
         require(float(found.median()), _NOISE, step)
-        places = ((id(span.probe), at) for span in spans for at in range(span.end - span.outputs, span.end))
-        for place, error in zip(places, found.tolist(), strict=True):
-            errors[phase][place].append(error)
+        checked = ((id(span.probe), at) for span in spans for at in range(span.end - span.outputs, span.end))
+        for row, error in zip(checked, found.tolist(), strict=True):
+            errors[phase][row].append(error)
     for phase, by_row in errors.items():
         require(median_low(map(median_low, by_row.values())), tolerance.median, f"{phase}, in the median")
-    return Deviation.of(torch.tensor([error for by_row in errors.values() for row in by_row.values() for error in row]))
+    return Deviation.of(torch.tensor([x for by_row in errors.values() for seen in by_row.values() for x in seen]))
 
 
 def probe_sampler(sampler: Sampler, executor: Executor) -> None:

@@ -22,7 +22,7 @@ def test_a_step_reads_the_cache_and_every_weight_but_a_lookup_table(tmp_path, ti
     config, table = original.config, original.get_input_embeddings().weight
     weights = 4 * (Artifact(output).manifest.dimensions.parameters - (0 if tied else table.numel()))
     token = 4 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    assert step_bytes(executor, 100) == weights + 100 * token
+    assert step_bytes(executor, 4, 25) == weights + 100 * token
 
 
 def test_every_timed_prompt_is_new_and_is_prefilled_whole(onnx_artifact, monkeypatch):

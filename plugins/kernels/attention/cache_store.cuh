@@ -16,7 +16,8 @@ struct CacheStore : KvCache<Config> {
     const int sequence = find_sequence(sequences, token, [&](int i) { return query_starts[i]; });
     const int start = query_starts[sequence], end = query_starts[sequence + 1];
     if (token >= end || end - start == 1) return leave_unused();  // padding, or a decoding one
-    Page& page = cache[Base::page_numbers(page_table, table_width, sequence, position - (token - start))[position / PAGE]];
+    const int* pages = Base::page_numbers(page_table, table_width, sequence, position - (token - start));
+    Page& page = cache[pages[position / PAGE]];
     const Rotation rotation(position);
     const SpreadHead factors = load_gain(k_gain);
     wait_for_earlier_kernels();

@@ -29,8 +29,8 @@ struct Flash : KvCache<Config> {
     return total;
   }
 
-  // The state of TILES tiles of queries. A lane holds rows lane / 4 and lane / 4 + 8 of each tile; with one of its HALVES,
-  // the second has no query and is spared the softmax.
+  // The state of TILES tiles of queries. A lane holds rows lane / 4 and lane / 4 + 8 of each tile; with one of its
+  // HALVES, the second has no query and is spared the softmax.
   template <int TILES, int HALVES = TILE_ROWS / 8>
   struct Attention {
     // With eight queries, the lower half of a tile of sums holds the next eight columns of the same rows.

@@ -97,7 +97,8 @@ struct Prefill : Flash<Config> {
           Vector result = queries[i / HEAD_VECTORS].vectors[vector];
           if constexpr (GATED) {
             const Vector gates = qkv[token_of(row)].gate(head_of(row)).vectors[vector];
-            UNROLL for (int j = 0; j < 4; ++j) result.pairs[j] = Base::gated(to_floats(result.pairs[j]), gates.pairs[j]);
+            UNROLL for (int j = 0; j < 4; ++j)
+              result.pairs[j] = Base::gated(to_floats(result.pairs[j]), gates.pairs[j]);
           }
           out[token_of(row) * HEADS + head_of(row)].vectors[vector] = result;
         }

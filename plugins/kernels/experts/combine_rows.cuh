@@ -1,4 +1,5 @@
-// Each token's weighted sum of its pairs' rows, in float32 and in the order of its choices. The grid is (tokens, pieces).
+// Each token's weighted sum of its pairs' rows, in float32 and in the order of its choices.
+// The grid is (tokens, pieces).
 #pragma once
 #include "experts/routed.cuh"
 

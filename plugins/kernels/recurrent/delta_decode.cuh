@@ -1,7 +1,9 @@
 // The delta rule for the sequences that bring one token. The grid is (VALUE_HEADS, sequences).
 //
 // A block holds its head's matrix S in registers, so that it is read once and written once. A thread has four columns
-// of a run of rows. The query reads S as it was, and adds what the token writes: q S' = decay * q S + (q . k) * written.
+// of a run of rows. The query reads S as it was, and adds what the token writes:
+//
+//   q S' = decay * q S + (q . k) * written.
 #pragma once
 #include "recurrent/delta_net.cuh"
 

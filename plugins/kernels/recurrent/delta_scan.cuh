@@ -1,7 +1,9 @@
 // The chunked delta rule on tensor cores: a block carries one head's matrix S through a sequence's chunks, in float32.
 // The grid is (VALUE_HEADS, sequences). With `since` the decay from a chunk's start, and `until` that to its end:
 //
-//   written = inverse (V - since * K S)      read = since * Q S + scores written      S' = decay * S + K' (until * written)
+//   written = inverse (V - since * K S)
+//   read    = since * Q S + scores written
+//   S       = decay * S + K' (until * written)
 //
 // All of it is computed transposed. A warp then owns 16 of the value's columns, each result is the next product's first
 // operand as it lies in the registers, and the warps exchange nothing until the norm.
@@ -128,8 +130,9 @@ struct DeltaScan : DeltaNet<Config> {
       __syncthreads();
       advance(state, stage, count, shared.read);
       __syncthreads();
+      const int first = sequence.first_token + offset;
       _Pragma("unroll 4") for (int token = threadIdx.x / 32; token < count; token += WARPS)
-        Base::store_output(shared.read[token], factors, stage.z[token], out[sequence.first_token + offset + token][head]);
+        Base::store_output(shared.read[token], factors, stage.z[token], out[first + token][head]);
       __syncthreads();
     }
     state.for_each([&](float x, int column, int row) { pool[sequence.target].matrices[head][row][column] = x; });
