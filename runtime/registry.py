@@ -23,7 +23,7 @@ from lmkiln.runtime.sessions.base import Session
 KINDS = {
     "cuda": ("cuda.CudaSession", "cuda_graphs.GraphedExecutor"),
     "tensorrt": ("tensorrt.PluginSession", "cuda_graphs.GraphedExecutor"),
-    "tensorrt-noplugins": ("tensorrt.PluginFreeSession", "standard_graphs.GraphedStandardExecutor"),
+    "tensorrt-noplugins": ("tensorrt.PluginFreeSession", "standard.StandardExecutor"),
     "ascend": ("ascend.session.AscendSession", "ascend.AscendExecutor"),
     "onnx": ("onnx.OnnxSession", "standard.StandardExecutor"),
 }

@@ -15,7 +15,6 @@ from lmkiln.artifacts.writer import ArtifactWriter
 from lmkiln.calibration_data import corpus
 from lmkiln.compiler.ir.evaluator import Progress
 from lmkiln.pipeline.head_start import HeadStart
-from lmkiln.pipeline.resident import ResidentWeights
 from lmkiln.runtime.text.tokenizer import Tokenizer
 from lmkiln.source import within_vocabulary
 
@@ -32,7 +31,6 @@ class BuildContext(NamedTuple):
     scratch: Path
     device: torch.device
     head_start: HeadStart
-    resident: ResidentWeights
 
 
 @dataclass

@@ -134,7 +134,6 @@ class PlanBuilder:
         except Float16Overflow as found:
             self.keys = overflow.widened(self.keys, found, self._options.dtype)
             self._record_probes(progress)
-        self._build.resident.close()  # TensorRT's builder needs the memory
 
     def build_towers(self, progress: Progress) -> None:
         assert self.state.tower is not None

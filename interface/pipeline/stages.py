@@ -1,6 +1,5 @@
 """The stages of a compile, in order. `lowering.py` lists the passes that then make each plan."""
 
-import contextlib
 import errno
 import logging
 from collections.abc import Callable, Sequence
@@ -24,7 +23,6 @@ from lmkiln.pipeline.context import BuildContext, Stage
 from lmkiln.pipeline.head_start import HeadStart
 from lmkiln.pipeline.plans import PlanBuilder, keys_for
 from lmkiln.pipeline.quantise import journal_for
-from lmkiln.pipeline.resident import ResidentWeights
 from lmkiln.pipeline.weights import WeightBuilder, WeightSpec
 
 log = logging.getLogger(__name__)
@@ -58,12 +56,8 @@ def compile_model(
         with init_distributed(f"{model} {output}") as ranks:
             journal = journal_for(output)
             if ranks.writes:
-                with (
-                    staged(output, journal.remove, wait=shared) as (folder, scratch),
-                    HeadStart() as head_start,
-                    contextlib.closing(ResidentWeights(ranks.device)) as resident,
-                ):
-                    build = BuildContext(output, ArtifactWriter(folder), scratch, ranks.device, head_start, resident)
+                with staged(output, journal.remove, wait=shared) as (folder, scratch), HeadStart() as head_start:
+                    build = BuildContext(output, ArtifactWriter(folder), scratch, ranks.device, head_start)
                     work = _Planner(options, ranks, build).plan(model)
                     ranks.broadcast_flag(work is not None and work.calibrates)
                     if work is not None:

@@ -19,7 +19,7 @@ from lmkiln.calibration_data import corpus
 from lmkiln.compiler.ir import graph as graphs
 from lmkiln.compiler.ir.evaluator import Progress
 from lmkiln.compiler.ir.stored import parse, pending_weights, serialise
-from lmkiln.compiler.ir.weights import Spill
+from lmkiln.compiler.ir.weights import Spill, read_tensor
 from lmkiln.compiler.probes import PROBE_LENGTHS
 from lmkiln.errors import UsageError
 from lmkiln.options import CompileOptions
@@ -156,7 +156,7 @@ class WeightBuilder:
         writer, threads = self._build.writer, resources.shards_at_once(self._build.device)
         locations = writer.add_weights(pending_weights(graph), stem, threads)
         writer.add(file, serialised := serialise(graph, locations))
-        return parse(serialised, lambda name: self._build.resident.read(writer.folder / locations[name].file, name))
+        return parse(serialised, lambda name: read_tensor(writer.folder / locations[name].file, name))
 
     def _evaluation_sequences(self) -> list[list[int]]:
         source = self._spec.source

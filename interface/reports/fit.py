@@ -25,7 +25,7 @@ from lmkiln.runtime.limits import Limits
 
 log = logging.getLogger(__name__)
 
-_CUDA_CONTEXT_BYTES = 512 << 20  # what a process takes of a card before any tensor; an allowance, not a measurement
+_CUDA_CONTEXT_BYTES = 1 << 30  # the context, cuBLAS and torch's kernels: what loads on an H200 took beside tensors
 _DEGREES = (1, 2, 4, 8)
 _ARCHITECTURE = "sm_90"  # a weight has one layout on every card
 _UNITS = {"m": 20, "g": 30, "t": 40}

@@ -31,7 +31,6 @@ class BuildJob:
     profiles: tuple[Shapes, ...]
     plugin_nodes: tuple[str, ...] = ()  # the nodes that must become plugins
     kernels: str = ""
-    resizes: bool = False  # whether a run takes the activation memory of its own shapes, and not its profile's
 
 
 def build_engine(library: Library, job: BuildJob, folder: Path, progress: Callable[[float], None]) -> bytes:
@@ -78,7 +77,7 @@ def build_in_this_process(library: Library, job: BuildJob, folder: Path) -> byte
     config = builder.create_builder_config()
     config.progress_monitor = monitor = _progress_monitor(trt)  # noqa: F841 - the config does not keep it alive
     config.clear_flag(trt.BuilderFlag.TF32)  # rotary angles and scores need all of float32
-    config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, job.resizes)
+    config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
     for inputs in job.profiles:
         profile = builder.create_optimization_profile()
         for name, shapes in inputs.items():

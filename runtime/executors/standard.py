@@ -12,7 +12,7 @@ from lmkiln.runtime.executors.batch import Batch, PackedBatch
 from lmkiln.runtime.executors.run_costs import RunCosts
 from lmkiln.runtime.executors.runs import RunLimit, divide
 from lmkiln.runtime.limits import Limits
-from lmkiln.runtime.sessions.base import NamedTensors, Run, Session
+from lmkiln.runtime.sessions.base import NamedTensors, Session
 
 # A run's temporaries may take this much, or this share of the free memory if that is less.
 _RUN_BYTES, _RUN_SHARE = 1 << 30, 1 / 8
@@ -58,15 +58,13 @@ class StandardExecutor(Executor):
         return max(self._allowance, self.costs.memory(1, _LEAST_QUERIES, context))
 
     def _forward_alike(self, batch: Batch) -> Tensor:
-        inputs = {name: x.to(self.device) for name, x in self._inputs(batch, self._table_width(batch)).items()}
-        return self._run(self.session.run, inputs)[: batch.shape.outputs]
+        inputs = {name: x.to(self.device) for name, x in self._inputs(batch).items()}
+        return self._run(inputs)[: batch.shape.outputs]
 
-    def _table_width(self, batch: Batch) -> int:
-        """The pages of the longest history. No plan takes an empty tensor."""
-        return max(plans.pages_for(max(seq.start for seq in batch.seqs), self.plan.page_size), 1)
-
-    def _inputs(self, batch: Batch, table_width: int) -> NamedTensors:
+    def _inputs(self, batch: Batch) -> NamedTensors:
         """What changes from run to run. Most of it is still on the host."""
+        longest = max(seq.start for seq in batch.seqs)
+        table_width = max(plans.pages_for(longest, self.plan.page_size), 1)  # no plan takes an empty tensor
         tables, widths = self.state_tables(batch.seqs) | batch.page_table, {plans.PAGE_TABLE: table_width}
         slots = {_SLOTS: batch.slots(self.plan.page_size)}
         if self.states:
@@ -87,11 +85,11 @@ class StandardExecutor(Executor):
             slots += [(pages[at // size - first], at % size) for at in range(seq.start, seq.end)]
         return width, slots
 
-    def _run(self, run: Run, inputs: NamedTensors) -> Tensor:
+    def _run(self, inputs: NamedTensors) -> Tensor:
         """Runs the plan and stores its new rows, all on the device. Returns the logits."""
         inputs = inputs | {name: pool.flatten(0, 2) for name, pool in self.pools.items()} | self.states
         slots = {name: inputs.pop(name).T for name in (_SLOTS, _WINDOW_SLOTS) if name in inputs}
-        outputs = run(inputs, len(inputs[plans.LOGIT_ROWS]))
+        outputs = self.session.run(inputs, len(inputs[plans.LOGIT_ROWS]))
         for name, pool in self.pools.items():
             pages, rows = slots[_WINDOW_SLOTS if self.plan.is_windowed(self.plan.caches[name]) else _SLOTS]
             pool[pages, :, :, rows] = outputs[name + plans.NEW_ROWS]

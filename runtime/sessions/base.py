@@ -45,10 +45,6 @@ class Session(ABC):
         """Runs one half of one of the plan's mixtures by itself, on this rank alone."""
         raise NotImplementedError
 
-    def for_capture(self) -> Run:
-        """A `run` for one CUDA graph, and so for the same input tensors each time. Its first call is not captured."""
-        return self.run
-
     def after_probes(self) -> None:  # noqa: B027 - most sessions have nothing to do
         """Called once every kernel has run, and has been found right."""
 
@@ -119,6 +115,10 @@ class KernelSession(Session):
     @abstractmethod
     def run(self, inputs: NamedTensors, rows: int) -> NamedTensors:
         """With no `rows`, the step only fills the caches, as a chunk does that is not its prompt's last."""
+
+    def for_capture(self) -> Run:
+        """A `run` for one CUDA graph, and so for the same input tensors each time. Its first call is not captured."""
+        return self.run
 
     @property
     def padded_sequences(self) -> int:

@@ -1,7 +1,6 @@
 """Runs a `tensorrt` plan, with or without plugins, on either of NVIDIA's packages."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import cast
 
@@ -96,36 +95,26 @@ class PluginSession(KernelSession):
 
 
 class PluginFreeSession(Session):
-    """An engine of standard layers, with the weights inside. A run goes to the first profile that takes it."""
+    """An engine of standard layers, with the weights inside. A run goes to the first profile that takes it.
+
+    No run is captured as a CUDA graph: TensorRT-RTX 1.6 fails in the first run of a context that is made for one.
+    """
 
     def __init__(self, files: PlanFiles, group: Communicator | None = None) -> None:
         super().__init__(files, driver.current_device(), group)
         self._engine = LoadedEngine(_builder_of(files.entry), files, self.device)
-        if self.plan.profiles:
-            self._engine.reserve_activations()
-        # By graph and profile. Runs that are not captured count as graph 0.
-        self._contexts = {
-            (0, profile): self._engine.new_context(False, profile) for profile in range(len(self.plan.profiles) or 1)
-        }
-        self._graphs = itertools.count(1)
+        self._contexts = [self._engine.new_context(False, profile) for profile in range(len(self.plan.profiles) or 1)]
 
     @staticmethod
     def unsupported_reason(entry: PlanEntry) -> str | None:
         return _unsupported_reason(entry)
 
     def run(self, inputs: NamedTensors, rows: int) -> NamedTensors:
-        return self._run_for(0, inputs, rows)
-
-    def for_capture(self) -> Run:
-        return functools.partial(self._run_for, next(self._graphs))
+        blanks = self.blank_outputs(rows) | self.blank_new_rows(inputs)
+        return self._contexts[self._profile_of(inputs)].run(inputs, blanks)
 
     def after_probes(self) -> None:
         self._engine.save_cache()
-
-    def _run_for(self, graph: int, inputs: NamedTensors, rows: int) -> NamedTensors:
-        if (graph, profile := self._profile_of(inputs)) not in self._contexts:
-            self._contexts[graph, profile] = self._engine.new_context(for_capture=True, profile=profile)
-        return self._contexts[graph, profile].run(inputs, self.blank_outputs(rows) | self.blank_new_rows(inputs))
 
     def _profile_of(self, inputs: NamedTensors) -> int:
         if not self.plan.profiles:

@@ -26,7 +26,6 @@ class LoadedEngine:
         self.require(self._engine is not None, f"load the plan {self.key}")
         self._contexts = library.contexts(self._engine, files.artifact.manifest.files[files.path(ENGINE_FILE)].sha256)
         self._shared: NamedTensors = {}
-        self.reserved: Tensor | None = None
 
     def new_context(self, for_capture: bool, profile: int = 0) -> "Context":
         context = self._contexts.create(for_capture)
@@ -38,10 +37,6 @@ class LoadedEngine:
 
     def smallest_shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._engine.get_tensor_profile_shape(name, 0)[0])
-
-    def reserve_activations(self) -> None:
-        """Takes the largest profile's memory now, for all contexts, so that the cache is sized from what is left."""
-        self.reserved = torch.empty(self._engine.device_memory_size_v2, dtype=torch.uint8, device=self.device)
 
     def share(self, name: str, blank: Tensor) -> Tensor:
         """Memory like `blank`: an earlier graph's of that name, if it is large enough. No two graphs run at once."""
@@ -60,7 +55,7 @@ class LoadedEngine:
 
 
 class Context:
-    """An execution context for runs of any shape in its profile."""
+    """An execution context for runs of any shape in its profile. Each run takes the activation memory that it needs."""
 
     def __init__(self, engine: LoadedEngine, context: Any) -> None:
         self._engine, self._context = engine, context
@@ -88,8 +83,6 @@ class Context:
         return blanks
 
     def _blank_activations(self) -> Tensor:
-        if self._engine.reserved is not None:
-            return self._engine.reserved
         return torch.empty(self.activation_bytes(), dtype=torch.uint8, device=self._engine.device)
 
     def _enqueue(self) -> None:

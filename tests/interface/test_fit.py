@@ -127,7 +127,8 @@ def test_a_70b_is_sized_with_no_weight_made_and_no_compiler(lmkiln_cli, tmp_path
     # By hand: 68.45 billion weights at 4 bits, with 4 bytes for each 128, and two 16-bit tables of 1.05 billion.
     assert float(four[2]) == pytest.approx((68.45e9 * (0.5 + 4 / 128) + 4 * 1.05e9) / 4 / 2**30, rel=0.01)
     cache = int(four[4].replace(",", "")) * 80 * 2 * 2 * 128 * 2 / 2**30
-    assert 0.8 * (22 - float(four[2])) < cache < 0.8 * (24 - float(four[2]))
+    free = 24 - 1 - float(four[2])  # less the CUDA context; a step takes up to 1.5 GiB more
+    assert 0.8 * (free - 1.5) < cache < 0.8 * free
 
 
 @pytest.mark.parametrize(

@@ -72,8 +72,8 @@ def gathered_attention(
 
 def _zero_after(op: OnnxBuilder, x: ir.Value) -> ir.Value:
     """int32 [1, 1], which is zero whatever the matrix x holds, NaN included, but is known only once x is."""
-    corner = op("Slice", x, [0, 0], [1, 1])
-    return op("Cast", op("Less", op("Abs", corner), op.constant(0, FLOAT)), to=INT32)
+    largest = op("ReduceMax", op("Abs", x), [0, 1])
+    return op("Cast", op("Less", largest, op.constant(0, FLOAT)), to=INT32)
 
 
 def _window_start(op: OnnxBuilder, positions: ir.Value, window: int, page_size: int) -> ir.Value:

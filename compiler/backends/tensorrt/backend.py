@@ -128,8 +128,7 @@ def _build(
     """Builds the engine, and returns it with the library's version. `done` is the job's progress so far."""
     library = _library(job.key)
     shapes = tuple(_input_shapes(network, ranges) for ranges in profiles)
-    # For a decoder's graphs, TensorRT-RTX 1.6 fails to resize: "Shape values must be Myelin-allocated".
-    request = BuildJob(library.package, str(job.key.arch), shapes, plugin_nodes, kernels, "tiles" in profiles[0])
+    request = BuildJob(library.package, str(job.key.arch), shapes, plugin_nodes, kernels)
     with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
         ir.save(ir.Model(network, ir_version=IR_VERSION), Path(folder, ONNX_NAME), external_data="weights.bin")
         engine = build_engine(library, request, Path(folder), lambda share: job.progress(done + (1 - done) * share))

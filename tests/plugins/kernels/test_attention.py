@@ -87,7 +87,8 @@ def check_rounding(bench, spec, stored, exact, new):
     exact[:, 0] @= mixing_matrix(spec.head_dim).to(exact.device)
     stored, exact = stored[new], exact[new]
     step = (exact.amax(-1, keepdim=True) - exact.amin(-1, keepdim=True)) / (2**spec.kv_bits - 1)
-    slack = 2e-3 * exact.abs().amax(-1, keepdim=True)
+    rounded_first = spec.value_norm * torch.finfo(bench.dtype).eps / 2  # a value's norm gives the model's type
+    slack = (2e-3 + rounded_first) * exact.abs().amax(-1, keepdim=True)
     assert ((stored - exact).abs() <= step / 2 + slack).all()
     assert ((stored - round_heads(exact, spec.kv_bits)).abs() <= slack).float().mean() > 0.85
 
@@ -112,6 +113,7 @@ AWKWARD = {
     "int4-sinks": spec_of(3, 1, 80, normalised=True, kv_bits=4, sinks=True),
     "gated": spec_of(3, 1, 48, normalised=True, rotated=12, gated=True),
     "widest-keys-as-values": spec_of(9, 1, 512, normalised=True, rotated=128, value_norm=True, values_from_keys=True),
+    "int8-value-norm": spec_of(2, 1, 32, normalised=True, value_norm=True, kv_bits=8),
     "shared-window": spec_of(2, 1, 32, normalised=True, window=70, shared_kv=True),
 }
 

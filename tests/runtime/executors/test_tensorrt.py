@@ -99,7 +99,7 @@ def without_plugins(rtx, checkpoint, tmp_path, monkeypatch):
     return load
 
 
-def test_every_run_keeps_within_a_profile_and_decode_replays_graphs(without_plugins, checkpoint):
+def test_every_run_keeps_within_a_profile(without_plugins, checkpoint):
     """These profiles stand to the tiny model's context as a real model's do to its own."""
     profiles = (Profile(4, 4, 256), Profile(16, 1, 512), Profile(64, 64, 32), Profile(128, 1, 128), Profile(512, 1, 32))
     engine, used = without_plugins(profiles)
@@ -109,10 +109,10 @@ def test_every_run_keeps_within_a_profile_and_decode_replays_graphs(without_plug
         used.clear()
         engine.generate([models.some_tokens(length) for length in (40, 50, 60)], max_tokens=4, ignore_eos=True)
     assert models.worst_row_error(logits, from_transformers(checkpoint(), texts)) < TOLERANCE["float16"]
-    assert used[-3:] == [(0, True)] * 3
+    assert used[-3:] == [(0, False)] * 3
 
 
-def test_an_engine_of_the_first_release_runs_in_its_one_profile_with_no_graphs(without_plugins, checkpoint):
+def test_an_engine_of_the_first_release_runs_in_its_one_profile(without_plugins, checkpoint):
     engine, used = without_plugins(())
     with engine:
         logits, texts = mixed_step(engine._model.executor)

@@ -80,8 +80,6 @@ def _build(library, job, folder, progress):
 
 
 class Engine:
-    device_memory_size_v2 = 256  # asked only of an engine without plugins
-
     def __init__(self, library, content):
         self.trt = trt = library.trt
         model = ir.from_proto(onnx.load_from_string(content))
