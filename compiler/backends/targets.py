@@ -32,11 +32,10 @@ log = logging.getLogger(__name__)
 
 # What only some models need, and only some targets have.
 EXPERTS = "mixtures of experts"
-SINKS = "attention sinks"  # with the rest of gpt-oss: its experts' biases and clamped GLU
 RECURRENCE = "Gated DeltaNet layers"
 GATED_ATTENTION = "gated attention"
 VALUE_NORMS = "attention with normalised values"  # with the rest of Gemma 4: heads of 512, shared KV, capped logits
-_EVERY_FEATURE = frozenset({EXPERTS, SINKS, RECURRENCE, GATED_ATTENTION, VALUE_NORMS})
+_EVERY_FEATURE = frozenset({EXPERTS, RECURRENCE, GATED_ATTENTION, VALUE_NORMS})
 
 
 @dataclass(frozen=True)
@@ -159,7 +158,6 @@ def check_features(keys: Sequence[PlanKey], layers: Sequence[AttentionSpec | Del
     attention = [spec for spec in layers if isinstance(spec, AttentionSpec)]
     needs = {
         EXPERTS: experts,
-        SINKS: any(spec.sinks for spec in attention),
         RECURRENCE: len(attention) < len(layers),
         GATED_ATTENTION: any(spec.gated for spec in attention),
         VALUE_NORMS: any(spec.value_norm for spec in attention),

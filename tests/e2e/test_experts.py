@@ -9,7 +9,6 @@ import torch
 import lmkiln
 from lmkiln.artifacts.probes import row_errors
 from lmkiln.artifacts.reader import Artifact
-from lmkiln.compiler.backends.targets import EXPERTS, SINKS, TARGETS
 from lmkiln.compiler.frontend.checkpoint.hub import ModelFolder
 from lmkiln.reports import summary
 from tests.conftest import QUICK_AWQ
@@ -82,24 +81,8 @@ def test_a_width_of_2880_in_half_precision(tmp_path):
     check_parity(source, tmp_path / "out", "none", "float16", target="onnx")
 
 
-@pytest.mark.parametrize(
-    ("target", "family", "feature"),
-    [
-        (name, family, feature)
-        for name, can in TARGETS.items()
-        for family, feature in (("mixtral", EXPERTS), ("gpt_oss", SINKS))
-        if feature not in can.features
-    ],
-)
-def test_a_target_refuses_what_it_lacks_before_the_weights_are_fetched(
-    checkpoint, tmp_path, monkeypatch, target, family, feature
-):
+def test_an_engine_without_plugins_is_refused_before_the_weights_are_fetched(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(ModelFolder, "fetch_weights", lambda self: pytest.fail("it fetched them"))
-    with pytest.raises(lmkiln.UsageError, match=f"The {target} target does not run {feature}, .* Use --target .*onnx"):
-        lmkiln.compile(checkpoint(family), tmp_path / "out", target=target)
-
-
-def test_an_engine_without_plugins_is_refused(checkpoint, tmp_path):
     with pytest.raises(lmkiln.UsageError, match="which --no-plugins leaves out"):
         lmkiln.compile(checkpoint("mixtral"), tmp_path / "out", target="tensorrt", no_plugins=True)
 

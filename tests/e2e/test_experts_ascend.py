@@ -16,9 +16,9 @@ from tests.support.ascend.artifacts import graphs_in, plan_ops
 pytestmark = [pytest.mark.network, pytest.mark.usefixtures("npu")]
 
 
-@pytest.mark.parametrize("family", [family for family in models.MIXTURES if family != "gpt_oss"])
+@pytest.mark.parametrize("family", models.MIXTURES)
 def test_each_family(huawei, checkpoint, tmp_path, family):
-    check(checkpoint(family), tmp_path, "awq" if family == "qwen2_moe" else "none", (1,), target="ascend")
+    check(checkpoint(family), tmp_path, "awq" if family in ("qwen2_moe", "gpt_oss") else "none", (1,), target="ascend")
     assert {"MoeGatingTopK", "MoeInitRoutingV3", "GroupedMatmul"} <= plan_ops(tmp_path).keys()
     for path in graphs_in(lmkiln.compile(tmp_path, tmp_path, target="ascend", tp=[2, 3])):
         huawei.check(huawei.parse(path.read_bytes()))
@@ -28,6 +28,10 @@ def test_act_order_experts_split_between_two_ranks_and_dealt_to_three(tmp_path):
     source = checkpoints.make_quantised(tmp_path / "model", "gptq_act_order", "qwen3_moe", 64, num_hidden_layers=1)
     check(source, tmp_path / "out", "none", (2, 3), target="ascend")
     assert [plan["experts"] for plan in summary.as_json(Artifact(tmp_path / "out"))["plans"]] == [["split"], ["dealt"]]
+
+
+def test_gpt_oss_in_mxfp4_on_one_two_and_three_ranks(tmp_path):
+    check(checkpoints.make_mxfp4(tmp_path / "model"), tmp_path / "out", "none", (1, 2, 3), target="ascend")
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ class Step:
     positions: Tensor
     table: Tensor
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, name: str, spec: AttentionSpec) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, name: str, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
         op, shape = self.op, (ascend.PAGES, ascend.PAGE_SIZE, spec.kv_heads * spec.head_dim)
         slots = op.input(ascend.SLOTS, "int32", (q.shape[0], 2))
         keys, values = (
@@ -37,8 +37,8 @@ class Step:
             for pool, rows in zip(ascend.pool_names(name), (k, v), strict=True)
         )
         paging = Paging(self.table, op.input(ascend.LENGTHS, "int64", self.table.shape[:1]))
-        queries = op.reshape(q, *self._batch, q.shape[1])
-        attended = op.attention(queries, keys, values, spec.head_dim, spec.scale, paging, self._mask(spec.window))
+        queries, mask = op.reshape(q, *self._batch, q.shape[1]), self._mask(spec.window)
+        attended = op.attention(queries, keys, values, spec.head_dim, spec.scale, paging, mask, sinks)
         return op.reshape(attended, *q.shape)
 
     @property

@@ -65,13 +65,23 @@ def experts(
     local = op.select(elsewhere, op.constant(count), local)
     rows, places, counts = _dispatch(op, x, local, count + 1)
     counts = op.gather(counts, op.constant(range(count)), axis=0)
-    if stored.orders:
-        owners = op.binary("Minimum", _sorted_choices(op, local, count + 1), op.constant(count - 1))
-        rows = op.gather_by_row(rows, op.gather(value(stored.orders[0]), owners, axis=0))
 
-    gates_and_ups = _linear(op, weights, kind.gate_up, rows, counts, stored.gate_up, stacks=2)
-    hidden = op.swiglu(gates_and_ups) if kind.glu.function == "silu" else op.geglu(gates_and_ups)
-    results = _linear(op, weights, kind.down, hidden, counts, stored.down, stacks=1)
+    def for_each_row(by_expert: Tensor) -> Tensor:
+        owners = op.binary("Minimum", _sorted_choices(op, local, count + 1), op.constant(count - 1))
+        return op.gather(by_expert, owners, axis=0)
+
+    def project(linear: ops.Linear, x: Tensor, operands: Sequence[ir.Value], stacks: int) -> Tensor:
+        """The bias is added apart, as GroupedMatmul would add W8A8's to the integer sums."""
+        parts, bias = linear.split_operands(operands)
+        product = _linear(op, weights, linear, x, counts, parts, stacks)
+        if not bias:
+            return product
+        return op.binary("Add", product, for_each_row(weights.by_expert(op, bias, "dense", ByExpert(count, stacks, 0))))
+
+    if stored.orders:
+        rows = op.gather_by_row(rows, for_each_row(value(stored.orders[0])))
+    hidden = op.glu(kind.glu, project(kind.gate_up, rows, stored.gate_up, stacks=2))
+    results = project(kind.down, hidden, stored.down, stacks=1)
     return _combine(op, results, op.reshape(places, *choices.shape), shares, elsewhere)
 
 

@@ -52,7 +52,6 @@ def _experts_problem(kind: Experts, hidden: int, width: int) -> str | None:
     rules = {
         f"up to {_MOST_EXPERTS} experts on an NPU, not {kind.count}": kind.count <= _MOST_EXPERTS,
         f"sides of up to {_LONGEST_ROW}, not {hidden} and {2 * width}": max(hidden, 2 * width) <= _LONGEST_ROW,
-        "no bias or clamp, as lmkiln lowers it": not (kind.biased or kind.glu.limit),
     }
     return next((f"CANN's grouped matmul takes {rule}" for rule, holds in rules.items() if not holds), None)
 

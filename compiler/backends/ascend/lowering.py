@@ -87,7 +87,7 @@ class Lowering:
                 layout = kind.format.dequantised_layout if kind.quantised else "dense"
                 return [op.matmul(x, self._weights.whole(op, parts, layout), *map(self.value, biases))]
             case ops.GLU():
-                return [op.swiglu(x) if kind.function == "silu" else op.geglu(x)]
+                return [op.glu(kind, x)]
             case ops.GELU():
                 return [op.unary("GeluV2", x, approximate="none")]  # CANN's `Gelu` is an approximation
             case ops.Rotary():
@@ -132,7 +132,8 @@ class Lowering:
 
     def _attention(self, spec: AttentionSpec, sources: Sequence[ir.Value]) -> Tensor:
         assert spec.kv_bits == 16
-        q, k, v, pool, positions, _, table = sources
+        q, k, v, pool, positions, _, table = sources[:7]
+        sinks = self._weights.whole(self.op, sources[-1:], "float32") if spec.sinks else None
         step = Step(self.op, self._route, self.value(positions), self.value(table))
         spec = replace(spec, window=spec.window if spec.window < self._context else 0)
-        return step.attend(self.value(q), self.value(k), self.value(v), name_of(pool), spec)
+        return step.attend(self.value(q), self.value(k), self.value(v), name_of(pool), spec, sinks)

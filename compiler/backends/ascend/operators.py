@@ -5,6 +5,7 @@ from typing import NamedTuple
 from lmkiln.artifacts.programs.ascend import PAGE_SIZE, TYPE_CODES
 from lmkiln.compiler.backends.ascend.air import Attribute, Tensor
 from lmkiln.compiler.backends.ascend.builder import Builder
+from lmkiln.compiler.ir.ops.basic import CLAMPED_SLOPE, GLU
 
 _UNBOUNDED = 2**31 - 1
 _GIVEN_MASK, _CAUSAL_FROM_THE_END = 0, 3  # values of `sparse_mode`
@@ -95,12 +96,23 @@ class Operators(Builder):
         outputs = {"y": (x.dtype, x.shape), "mean": statistic, "rstd": statistic}
         return self.add("LayerNormV4", inputs, outputs, epsilon=float(epsilon))[0]
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        return self.add("SwiGlu", {"x": x}, {"y": (x.dtype, (x.shape[0], x.shape[1] // 2))}, dim=-1)[0]
-
-    def geglu(self, x: Tensor) -> Tensor:
+    def glu(self, kind: GLU, x: Tensor) -> Tensor:
+        if kind.limit:
+            return self._clamped_swiglu(x, kind.limit)
+        if kind.function == "silu":
+            return self.add("SwiGlu", {"x": x}, {"y": (x.dtype, (x.shape[0], x.shape[1] // 2))}, dim=-1)[0]
         gate, up = self.split(x, [x.shape[1] // 2] * 2)
         return self.binary("Mul", self.unary("GeluV2", gate, approximate="tanh"), up)
+
+    def _clamped_swiglu(self, x: Tensor, limit: float) -> Tensor:
+        """gpt-oss's, in plain operators and in float32."""
+        gate, up = self.split(self.cast(x, "float32"), [x.shape[1] // 2] * 2)
+        gate, up = (self.binary("Minimum", half, self.constant(limit, "float32")) for half in (gate, up))
+        up = self.binary(
+            "Add", self.binary("Maximum", up, self.constant(-limit, "float32")), self.constant(1, "float32")
+        )
+        activated = self.binary("Mul", gate, self.unary("Sigmoid", self.scale(gate, CLAMPED_SLOPE)))
+        return self.cast(self.binary("Mul", activated, up), x.dtype)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """In float32, which holds the factor exactly."""
@@ -127,15 +139,18 @@ class Operators(Builder):
         scale: float,
         paging: Paging | None = None,
         mask: Mask | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """q is [sequences, queries, width]. So are k and v, or with `paging` they are pools."""
+        sequences, queries, width = q.shape
+        heads = width // head_dim
         inputs: dict[str, Tensor | None] = {"query": q, "key0": k, "value0": v, **dict.fromkeys(_ATTENTION_PORTS)}
         if paging:
             inputs |= {"block_table": paging.table, "actual_seq_lengths_kv": paging.lengths}
         if mask:
             inputs["atten_mask"] = mask.hidden
         attributes: dict[str, Attribute] = {
-            "num_heads": q.shape[2] // head_dim,
+            "num_heads": heads,
             "scale": float(scale),
             "pre_tokens": _UNBOUNDED,
             "next_tokens": _UNBOUNDED,
@@ -145,9 +160,21 @@ class Operators(Builder):
             "inner_precise": 0,  # the precise softmax; the default differs between releases
             "block_size": PAGE_SIZE if paging else 0,
             "antiquant_mode": 0,
-            "softmax_lse_flag": False,
+            "softmax_lse_flag": sinks is not None,
             "key_antiquant_mode": 0,
             "value_antiquant_mode": 0,
         }
-        outputs = {"attention_out": (q.dtype, q.shape), "softmax_lse": ("float32", (1,))}
-        return self.add("FusedInferAttentionScore", inputs, outputs, **attributes)[0]
+        lse_shape = (sequences, heads, queries, 1) if sinks else (1,)
+        outputs = {"attention_out": (q.dtype, q.shape), "softmax_lse": ("float32", lse_shape)}
+        attended, lse = self.add("FusedInferAttentionScore", inputs, outputs, **attributes)
+        return self._with_sinks(attended, lse, sinks) if sinks else attended
+
+    def _with_sinks(self, attended: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+        """A sink adds exp(sink) to its head's softmax denominator, exp(lse), so the keys keep sigmoid(lse - sink).
+
+        The operator's own `learnable_sink` port is missing from CANN 8.
+        """
+        (sequences, queries, width), [heads] = attended.shape, sinks.shape
+        kept = self.unary("Sigmoid", self.binary("Sub", self.transpose(lse, 0, 2, 1, 3), self.reshape(sinks, heads, 1)))
+        by_head = self.reshape(self.cast(attended, "float32"), sequences, queries, heads, width // heads)
+        return self.reshape(self.cast(self.binary("Mul", by_head, kept), attended.dtype), *attended.shape)

@@ -147,7 +147,7 @@ def scatter(var, indices, updates, use_locking):
 def attention(query, key0, value0, num_heads, num_key_value_heads, scale, block_size, **rest):
     (batch, queries, width), table = query.shape, rest.get("block_table")
     size, kv_heads = width // num_heads, num_key_value_heads or num_heads
-    require(rest["input_layout"] == "BSH" and not rest["softmax_lse_flag"], "only BSH is written here")
+    require(rest["input_layout"] == "BSH", "only BSH is written here")
     require(size % 16 == 0 and size <= 512 and num_heads <= 256, "D or N is out of range")
     require(num_heads % kv_heads == 0 and num_heads // kv_heads <= 64, "N / KV_N must be a whole number up to 64")
     require(key0.shape == value0.shape and key0.shape[2] == kv_heads * size <= 65535, "the keys are misshapen")
@@ -158,14 +158,16 @@ def attention(query, key0, value0, num_heads, num_key_value_heads, scale, block_
         require(len(table) == len(lengths) == batch and max(lengths) <= span, "the block table is misshapen")
         require(sum(-(-length // block_size) for length in lengths) <= len(key0), "the blocks outnumber the cache's")
 
-    results = []
+    results, lse = [], []
     for index, length in enumerate(lengths):
         blocks = [index] if table is None else table[index, : -(-length // block_size)].long()
         k, v = (x[blocks].reshape(-1, kv_heads, size)[:length].float() for x in (key0, value0))
         scores = torch.einsum("qhgd,khd->hgqk", query[index].float().view(queries, kv_heads, -1, size), k) * scale
-        hidden = _hidden(rest, (batch, queries, span), index, length)
-        results.append(torch.einsum("hgqk,khd->qhgd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v))
-    return torch.stack(results).reshape(query.shape).to(alike(query, key0, value0)), torch.zeros(1)
+        scores = scores.masked_fill(_hidden(rest, (batch, queries, span), index, length), -torch.inf)
+        results.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v))
+        lse.append(scores.logsumexp(-1).view(num_heads, queries, 1))
+    attended = torch.stack(results).reshape(query.shape).to(alike(query, key0, value0))
+    return attended, torch.stack(lse) if rest["softmax_lse_flag"] else torch.zeros(1)
 
 
 def _hidden(settings, sizes, index, length):
@@ -273,6 +275,7 @@ OPERATORS = {
     "RotaryPositionEmbedding": rotary,
     "ScatterNdUpdate": scatter,
     "SelectV2": select,
+    "Sigmoid": lambda x: x.sigmoid(),
     "Sin": lambda x: x.sin(),
     "Slice": slice_,
     "SplitV": split,
