@@ -107,12 +107,10 @@ class Operators(Builder):
     def _clamped_swiglu(self, x: Tensor, limit: float) -> Tensor:
         """gpt-oss's, in plain operators and in float32."""
         gate, up = self.split(self.cast(x, "float32"), [x.shape[1] // 2] * 2)
-        gate, up = (self.binary("Minimum", half, self.constant(limit, "float32")) for half in (gate, up))
-        up = self.binary(
-            "Add", self.binary("Maximum", up, self.constant(-limit, "float32")), self.constant(1, "float32")
-        )
+        low, high, one = (self.constant(number, "float32") for number in (-limit, limit, 1))
+        gate, up = self.binary("Minimum", gate, high), self.binary("Maximum", self.binary("Minimum", up, high), low)
         activated = self.binary("Mul", gate, self.unary("Sigmoid", self.scale(gate, CLAMPED_SLOPE)))
-        return self.cast(self.binary("Mul", activated, up), x.dtype)
+        return self.cast(self.binary("Mul", activated, self.binary("Add", up, one)), x.dtype)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """In float32, which holds the factor exactly."""
@@ -172,7 +170,7 @@ class Operators(Builder):
     def _with_sinks(self, attended: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
         """A sink adds exp(sink) to its head's softmax denominator, exp(lse), so the keys keep sigmoid(lse - sink).
 
-        The operator's own `learnable_sink` port is missing from CANN 8.
+        The operator's own `learnable_sink` is not among the ports that every release has.
         """
         (sequences, queries, width), [heads] = attended.shape, sinks.shape
         kept = self.unary("Sigmoid", self.binary("Sub", self.transpose(lse, 0, 2, 1, 3), self.reshape(sinks, heads, 1)))
