@@ -99,6 +99,7 @@ def _cache_store(kernels: KernelSet, spec: AttentionSpec, config: Constants) -> 
         [EACH_ROW],
         32 * warps,
         [*_PAGING, _gains(spec)[1], SEQUENCES, TABLE_WIDTH],
+        blocks_per_sm=2 if spec.window else None,  # unbounded, ptxas spills a window's offsets to stay at 32 registers
     )
 
 

@@ -105,9 +105,8 @@ def test_the_recurrent_kernels_do_not_spill(arch):
     delta_net(kernels, DeltaNetSpec(16, 48, 128, 128, 4, 1e-6), 5120)
     for name, source in kernels.sources.items():
         if name.startswith(("causal_conv", "delta")):
-            assert " 0 bytes spill stores" in nvrtc.compile_source(source, kernels.architecture.compiler_target).log, (
-                name
-            )
+            log = nvrtc.compile_source(source, kernels.architecture.compiler_target).log
+            assert " 0 bytes spill stores" in log, name
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
