@@ -77,6 +77,10 @@ class Adapter:
     updates: dict[str, LowRank]
     replacements: dict[str, Tensor]  # from `modules_to_save` and `bias`, and saved embeddings. Updates come after
 
+    @property
+    def rank(self) -> int:
+        return max(update.b.shape[-1] for update in self.updates.values())
+
     @classmethod
     def read(cls, folder: Path) -> "Adapter":
         config, path = _Config(folder / CONFIG_FILE), weight_file(folder)

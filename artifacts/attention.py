@@ -30,6 +30,7 @@ class AttentionSpec:
     value_norm: bool = False  # whether value heads have that RMS norm too, with no gain
     values_from_keys: bool = False  # whether V is not projected, but is K as it was before its norm and rotation
     shared_kv: bool = False  # whether it projects Q alone, and reads a cache that an earlier layer has written
+    rotary_axes: tuple[int, ...] = ()  # for each frequency, which of a token's `AXIS_POSITIONS` it takes as `position`
 
     @property
     def group(self) -> int:

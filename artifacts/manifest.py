@@ -11,6 +11,7 @@ from lmkiln.artifacts.probes import Deviation
 MANIFEST_FILE = "manifest.json"
 FORMAT = "lmkiln"
 FORMAT_VERSION = 2  # `migration.py` reads the earlier one
+MTP = "the checkpoint's MTP layer"  # as the setting `draft`, which otherwise names a model
 STARVED_BELOW = 64  # calibration tokens, which say too little about an expert's inputs
 
 _PRECISIONS = {"awq": "W4A16 in groups of {group_size}", "smoothquant": "W8A8", "fp8": "FP8"}

@@ -3,7 +3,8 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from lmkiln.artifacts import migration, serde
 from lmkiln.artifacts.formats import LAYOUTS
 from lmkiln.artifacts.manifest import PlanEntry
-from lmkiln.artifacts.plans import DTYPES, PLAN_FILE, PROGRAM_FILE, Binding, Plan, PlanKey
+from lmkiln.artifacts.plans import DRAFT_FOLDER, DTYPES, PLAN_FILE, PROGRAM_FILE, Binding, Plan, PlanKey
 from lmkiln.artifacts.prefetch import prefetched
 from lmkiln.artifacts.programs.cuda import Program
 from lmkiln.artifacts.reader import Artifact
@@ -22,12 +23,17 @@ _PREFETCHED_WEIGHTS = 6  # about a layer's
 
 @dataclass(frozen=True)
 class PlanFiles:
-    """What one rank loads of a plan: its share of the decoder, or the vision tower, which is never split."""
+    """What one rank loads of a plan: its share of the decoder or of the draft, or the whole vision tower."""
 
     artifact: Artifact
     entry: PlanEntry
     rank: int = 0
     tower: bool = False
+    draft: bool = False
+    # What is on the device, for as long as a session holds it. An MTP layer finds the embedding and the head here.
+    resident: WeakValueDictionary[tuple[Binding, torch.device], Tensor] = field(
+        default_factory=WeakValueDictionary, compare=False
+    )
 
     @property
     def key(self) -> PlanKey:
@@ -49,7 +55,7 @@ class PlanFiles:
 
     def path(self, file: str, key: PlanKey | None = None) -> str:
         """Where the file lies in the artifact; given `key`, where it would for that plan."""
-        key = key or self.key
+        key, file = key or self.key, DRAFT_FOLDER * self.draft + file
         return key.tower_path(file) if self.tower else key.find(file, self.rank, self.artifact.manifest.files)
 
     def holds(self, file: str) -> bool:
@@ -74,12 +80,15 @@ class PlanFiles:
 
         for run, sources in zip(runs, prefetched(read, runs, _PREFETCHED_WEIGHTS), strict=True):
             for binding in run:
-                taken = (binding.take(source).to(device) for source in sources)
-                yield LAYOUTS[binding.layout](DTYPES[self.key.dtype], *taken).contiguous()
+                if (weight := self.resident.get((binding, device))) is None:
+                    taken = (binding.take(source).to(device) for source in sources)
+                    weight = LAYOUTS[binding.layout](DTYPES[self.key.dtype], *taken).contiguous()
+                    self.resident[binding, device] = weight
+                yield weight
 
     @functools.cached_property
     def shard(self) -> RankShard:
-        name = shard_plan_file(self.key.tp)
+        name = shard_plan_file(self.key.tp, self.draft)
         if self.tower or (self.key.tp == 1 and name not in self.artifact.manifest.files):
             return RankShard()
         return self.artifact.record(ShardPlan, name).ranks[self.rank]

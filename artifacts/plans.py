@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lmkiln.artifacts.probes import Deviation, MixtureDeviation
-from lmkiln.artifacts.sharding import Span
+from lmkiln.artifacts.sharding import Slice, Span
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
@@ -18,6 +18,23 @@ QUERY_STARTS = "query_starts"  # int32 [sequences + 1], where each sequence's to
 PAGE_TABLE = "page_table"  # int32 [sequences, table_width]
 LOGIT_ROWS = "logit_rows"  # int32 [outputs], the tokens whose logits are wanted
 LOGITS = "logits"  # [outputs, vocabulary]
+
+# A step that verifies drafts has at most this many tokens in any sequence. Kernels tell it from other steps by its
+# being padded to more sequences than tokens.
+VERIFIED_TOKENS = 8
+# Where a checkpoint's own layers draft, the decoder also gives its last hidden states. Those layers take them, and
+# give their own in turn.
+HIDDEN_STATES = "hidden_states"  # [tokens, width], after the final norm
+PREVIOUS_STATES = "previous_states"  # [tokens, width], those from which each token was chosen
+
+# What a plan with a `lora_rank` also takes: its rows, in tiles by adapter. A tile is a slot of the pools of factors,
+# how many rows it has, and those rows. The last has none, and it is the only one in a step that has no adapter.
+ADAPTER_TILES = "adapter_tiles"  # int32 [tiles, 2 + TILE_ROWS]
+TILE_ROWS = 16
+NO_ADAPTER = -1  # as a slot
+ADAPTER_SLOTS = "adapter_slots"  # the name of the first axis of those pools, whose own names end in these:
+A_FACTORS = ".lora_a"  # [adapter_slots, modules * rank, inputs]
+B_FACTORS = ".lora_b"  # [adapter_slots, outputs, rank]
 
 # What a decoder with recurrent layers also takes: the slot of the state pools that each sequence reads, and the one
 # that it writes. Where they differ the first is left as it was, which is all that a snapshot or a rollback needs. A
@@ -32,6 +49,7 @@ WINDOW_TABLE = "window_table"  # int32 [sequences, window_table_width]
 # What a vision-language model's decoder also takes.
 IMAGE_FEATURES = "image_features"  # [tokens, width], read only where the mask is set
 IMAGE_MASK = "image_mask"  # int32 [tokens], 1 where a token stands for part of an image
+AXIS_POSITIONS = "axis_positions"  # int32 [tokens, 3]: time, row and column, where the rotary embedding has axes
 
 # What a vision tower takes and gives.
 PIXELS = "pixels"  # uint8 [tiles, size, size, 3], RGB
@@ -63,6 +81,7 @@ ENGINE_FILE = "model.engine"
 KERNELS_FILE = "kernels.json"
 PROGRAM_FILE = "program.json"
 SAMPLER_FILE = "sampler.json"
+DRAFT_FOLDER = "draft/"  # within a plan's, for the same files of the graph that drafts
 
 
 @dataclass(frozen=True)
@@ -77,6 +96,7 @@ class PlanKey:
     plugins: bool = True  # false only for a TensorRT engine of standard layers
     int8_products: bool = False  # on a CPU, weight-only linears round each group of their input to int8
     act_bits: int = 16  # with 8, 4-bit linears round each token of their input to int8, in steps of many rows
+    lora_rank: int = 0  # the most that the adapters named at load may have
 
     @property
     def kind(self) -> str:
@@ -84,7 +104,8 @@ class PlanKey:
 
     def __str__(self) -> str:
         dtype = self.dtype + "+int8" * self.int8_products + "+a8" * (self.act_bits == 8)
-        return "-".join(filter(None, [self.kind, self.arch, f"tp{self.tp}", dtype, f"kv{self.kv_bits}"]))
+        parts = [self.kind, self.arch, f"tp{self.tp}", dtype, f"kv{self.kv_bits}"]
+        return "-".join(filter(None, parts)) + f"-lora{self.lora_rank}" * bool(self.lora_rank)
 
     def path(self, file: str, rank: int = 0) -> str:
         """Where one of this plan's files lies within the artifact."""
@@ -155,6 +176,19 @@ class Mixture:
     router_x: str = ""  # what the router takes, if not x. Run by itself, it is given x in its place
 
 
+@dataclass(frozen=True)
+class AdapterSite:
+    """A linear that takes adapters."""
+
+    modules: dict[str, int]  # those of the checkpoint that it stacks, each with its outputs
+    inputs: int
+    cuts: dict[str, Slice] = field(default_factory=dict)  # this rank's part of a pool, by the end of the pool's name
+
+    def shapes(self, rank: int) -> dict[str, tuple[int, int]]:
+        """Of one adapter's whole factors, likewise."""
+        return {A_FACTORS: (len(self.modules) * rank, self.inputs), B_FACTORS: (sum(self.modules.values()), rank)}
+
+
 @dataclass(frozen=True, order=True)
 class Profile:
     """The largest run that one of an engine's optimisation profiles takes."""
@@ -188,6 +222,8 @@ class Plan:
     probe_rows: tuple[int, ...] = ()  # row counts that between them reach every kernel variant
     mixtures: dict[str, Mixture] = field(default_factory=dict)
     mixture_tolerance: MixtureDeviation | None = None
+    adapter_sites: dict[str, AdapterSite] = field(default_factory=dict)  # by the linear's name
+    adapter_tolerance: Deviation | None = None
 
     # A vision tower's. The decoder's tolerance is in the manifest.
     max_tiles: int = 0  # in one run

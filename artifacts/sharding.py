@@ -71,8 +71,8 @@ class ShardPlan:
     ranks: tuple[RankShard, ...]
 
 
-def shard_plan_file(degree: int) -> str:
-    return f"shards/tp{degree}.json"
+def shard_plan_file(degree: int, draft: bool = False) -> str:
+    return f"shards/{'draft/' * draft}tp{degree}.json"
 
 
 def length_of(spans: Sequence[Span]) -> int:

@@ -24,6 +24,7 @@ from lmkiln.errors import CheckError
 
 GRAPH_FILE = "graph.onnx"
 TOWER_GRAPH_FILE = "vision.onnx"  # beside the decoder's, because both name the shards by relative path
+DRAFT_GRAPH_FILE = "draft.onnx"  # a smaller model, or the checkpoint's MTP layer
 SOURCE_CONFIG_FILE = "source_config.json"  # the decoder's config.json, for an export
 WEIGHTS_FOLDER = "weights"
 SHARD_BYTES = 1 << 30

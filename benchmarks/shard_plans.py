@@ -13,7 +13,6 @@ import torch
 
 from benchmarks.tensorrt_build import unreadable
 from lmkiln.artifacts.plans import PlanKey
-from lmkiln.artifacts.probes import Deviation
 from lmkiln.artifacts.writer import ArtifactWriter
 from lmkiln.compiler.backends.base import LoweringJob
 from lmkiln.passes.tensor_parallel import partition
@@ -41,7 +40,7 @@ def main() -> None:
                 writer, context = ArtifactWriter(Path(folder)), source.decoder.context
                 lowering.check_plans(graph, [key])
                 job = LoweringJob(key, context, Path(folder), lambda share: None)
-                lowering.build_plan(graph, job, Deviation(0, 0), writer)
+                lowering.build_plan(graph, job, writer, {})
             figures = {
                 "largest_rank_gb": round(max(sizes) / 1e9, 2),
                 "over_mean_percent": round(100 * (max(sizes) * degree / sum(sizes) - 1), 1),

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lmkiln.adapters import adapter_folders
 from lmkiln.artifacts.hub import locate_artifact
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.runtime.engine import Engine
-from lmkiln.runtime.limits import checked_limits
+from lmkiln.runtime.limits import checked_limits, checked_speculation
 from lmkiln.runtime.loader import load_model
 from lmkiln.settings_file import CompileRequest
 
@@ -23,6 +24,8 @@ def compile(
     force: bool | None = None,
     revision: str | None = None,
     adapter: PathLike | None = None,
+    lora_rank: int | None = None,
+    draft: PathLike | None = None,
     quant: str | None = None,
     group_size: int | None = None,
     no_compensation: bool | None = None,
@@ -82,11 +85,14 @@ def load(
     max_prefill_token_num: int | None = None,
     cache_max_entry_count: float | None = None,
     gpu_memory_utilization: float | None = None,
+    adapters: Mapping[str, PathLike] | None = None,
+    speculate: str = "auto",
 ) -> Engine:
     """Loads the plan that fits this machine and replays its probes. It answers correctly, or raises."""
     hosts = [image_hosts] if isinstance(image_hosts, str) else image_hosts
     limits = checked_limits(
         session_len, max_batch_size, max_prefill_token_num, cache_max_entry_count, gpu_memory_utilization
     )
-    model = load_model(locate_artifact(os.fspath(artifact)), target, tp, kv_bits, limits, hosts, max_tiles)
+    folder, extras = locate_artifact(os.fspath(artifact)), (adapter_folders(adapters), checked_speculation(speculate))
+    model = load_model(folder, target, tp, kv_bits, limits, hosts, max_tiles, *extras)
     return Engine(model, enable_prefix_caching)

@@ -29,6 +29,7 @@ WEIGHT_SETTINGS = (
     "text_only",
     "hf_overrides",
     "adapter",
+    "draft",
 )
 
 _QUANT_OF_BITS = {4: "awq", 8: "smoothquant"}
@@ -63,6 +64,8 @@ class CompileOptions:
     keep_float: tuple[str, ...] = field(default=(), repr=False)
     refine: bool = field(default=False, repr=False)
     adapter: str | None = field(default=None, repr=False)
+    lora_rank: int | None = field(default=None, repr=False)
+    draft: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name, choices in (("quant", QUANTISATIONS), ("dtype", DTYPES)):
@@ -70,7 +73,7 @@ class CompileOptions:
                 raise UsageError(
                     f"There is no {_flag(name)} {getattr(self, name)!r}. Choose from: {', '.join(choices)}."
                 )
-        for name in ("group_size", "session_len", "calib_samples", "calib_seqlen"):
+        for name in ("group_size", "session_len", "calib_samples", "calib_seqlen", "lora_rank"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise UsageError(f"{_flag(name)} must be a positive integer, not {value!r}.")
@@ -80,8 +83,9 @@ class CompileOptions:
             raise UsageError(f"--act-bits must be 16 or 8, not {self.act_bits!r}.")
         if not all(isinstance(pattern, str) and pattern for pattern in self.keep_float):
             raise UsageError(f"--keep-float takes patterns such as layers.0.down, not {list(self.keep_float)}.")
-        if self.adapter == "":
-            raise UsageError("--adapter must name a folder, or an adapter on the hub.")
+        for name, what in (("adapter", "an adapter"), ("draft", "a model")):
+            if getattr(self, name) == "":
+                raise UsageError(f"{_flag(name)} must name a folder, or {what} on the hub.")
         if self.random_weights:
             self.refuse(("adapter", "refine"), "With --random-weights there is nothing to tune")
         if self.refine:
@@ -117,8 +121,8 @@ class CompileOptions:
             given[name] = tuple(value) if isinstance(value, list | tuple) else () if value is None else (value,)
         if given.get("calib") is not None:
             given["calib"] = Path(given["calib"])
-        if "adapter" in given:
-            given["adapter"] = os.fspath(given["adapter"])
+        for name in given.keys() & {"adapter", "draft"}:
+            given[name] = os.fspath(given[name])
         if "hf_overrides" in given:
             given["hf_overrides"] = _overrides(given["hf_overrides"]) or None
         return cls(**given)

@@ -63,7 +63,7 @@ def read_settings(file: Path) -> dict[str, Any]:
         settings[name] = _checked(file, key, value, _KINDS[name])
     if "output" in settings:
         settings["output"] = file.parent / Path(settings["output"]).expanduser()
-    for name in settings.keys() & {"model", "calib", "adapter"}:  # what is nowhere on disk may be a name on the hub
+    for name in settings.keys() & {"model", "calib", "adapter", "draft"}:  # what is not on disk may be on the hub
         written = Path(settings[name]).expanduser()
         if (file.parent / written).exists() or written.exists():
             settings[name] = file.parent / written

@@ -12,6 +12,7 @@ import torch
 from lmkiln.artifacts.adapters import Adapter
 from lmkiln.artifacts.plans import DTYPES
 from lmkiln.artifacts.text import TOKENIZER_FILE, TextConfig
+from lmkiln.artifacts.weight_names import decoder_name, plain_name
 from lmkiln.compiler.frontend.checkpoint.config_file import overridden, read_config
 from lmkiln.compiler.frontend.checkpoint.hub import ModelFolder, find_adapter, find_model
 from lmkiln.compiler.frontend.checkpoint.loader import Checkpoint, RandomCheckpoint, StoredCheckpoint
@@ -22,7 +23,7 @@ from lmkiln.compiler.frontend.models.decoder import build_decoder
 from lmkiln.compiler.frontend.models.internvl.chat_template import with_conversation
 from lmkiln.compiler.frontend.models.internvl.config import VisionModel, parse_vision
 from lmkiln.compiler.frontend.models.internvl.tower import admit_images, build_tower
-from lmkiln.compiler.frontend.models.multimodal import TEXT_ONLY_TYPES, decoder_name, plain_name, text_config
+from lmkiln.compiler.frontend.models.multimodal import TEXT_ONLY_TYPES, text_config
 from lmkiln.compiler.frontend.models.specs import DecoderSpec
 from lmkiln.compiler.frontend.tokenizer.config import read_text_config
 from lmkiln.compiler.frontend.tokenizer.definition import tokenizer_definition

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -23,7 +24,7 @@ def fuse(graph: ir.Graph, composites: Collection[type[ops.Composite]]) -> ir.Gra
     """A copy of the graph with no composite ops but those of the given kinds. What matches no pattern runs unfused."""
     graph = graph.clone()
     for node, op in nodes_of(graph, ops.Composite):
-        if type(op) not in composites:
+        if type(op) not in composites or (isinstance(op, ops.AdaptedLinear) and not op.linear.quantised):
             _expand(graph, node, op)
     for kind, rewrite in _REWRITES.items():
         for node in graph if kind in composites else ():
@@ -56,11 +57,18 @@ def _fuse_add_norm(add: ir.Node) -> None:
 
 def _fuse_gate(glu: ir.Node) -> None:
     """A GLU becomes the epilogue of a quantised linear that feeds nothing else. cuBLAS has no such epilogue."""
-    if isinstance(gate := op_of(glu), ops.GLU) and (node := sole_producer(inputs_of(glu)[0], ops.Linear)):
-        [(_, linear)] = nodes_of([node], ops.Linear)
-        if linear.quantised:
-            fused = make_node(ops.GatedLinear(linear, gate), inputs_of(node), name_of(node))
-            replace_nodes([node, glu], fused, glu.outputs)
+    if not isinstance(gate := op_of(glu), ops.GLU):
+        return
+    [x] = inputs_of(glu)
+    if node := sole_producer(x, ops.Linear) or sole_producer(x, ops.AdaptedLinear):
+        match op := op_of(node):
+            case ops.AdaptedLinear():
+                fused: ops.Op = replace(op, glu=gate)
+            case ops.Linear(quantised=True):
+                fused = ops.GatedLinear(op, gate)
+            case _:
+                return
+        replace_nodes([node, glu], make_node(fused, inputs_of(node), name_of(node)), glu.outputs)
 
 
 _REWRITES: dict[type[ops.Composite], Callable[[ir.Node], None]] = {

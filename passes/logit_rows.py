@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from lmkiln.artifacts.plans import LOGIT_ROWS
+from lmkiln.artifacts.plans import ADAPTER_TILES, LOGIT_ROWS
 from lmkiln.compiler.ir import ops
 from lmkiln.compiler.ir.graph import inputs_of, make_node, op_of, shape_of
 
@@ -10,11 +10,12 @@ from lmkiln.compiler.ir.graph import inputs_of, make_node, op_of, shape_of
 def gather_early(graph: ir.Graph) -> ir.Graph:
     """A copy of the graph that gathers the logits' rows straight after the last op with state.
 
-    Every later op treats each row on its own. A graph that gives no logits stays as it is.
+    Every later op treats each row on its own. A graph stays as it is if it gives no logits, gives more than
+    those, or takes adapters, whose tiles name rows of the whole step.
     """
     graph = graph.clone()
     rows = next((value for value in graph.inputs if value.name == LOGIT_ROWS), None)
-    if rows is None:
+    if rows is None or len(graph.outputs) > 1 or any(value.name == ADAPTER_TILES for value in graph.inputs):
         return graph
     [gather], nodes = rows.consumers(), list(graph)
     last = max(index for index, node in enumerate(nodes) if op_of(node).state)

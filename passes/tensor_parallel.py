@@ -7,7 +7,8 @@ all-gathered.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -36,6 +37,7 @@ from lmkiln.errors import CheckError, UsageError
 class RankGraph(NamedTuple):
     graph: ir.Graph
     shard: RankShard
+    input_cuts: Mapping[str, Slice] = MappingProxyType({})  # its part of the pools that it does not take whole
 
 
 def partition(graph: ir.Graph, degree: int) -> list[RankGraph]:
@@ -107,11 +109,10 @@ class _RankBuilder(GraphBuilder):
         self.offsets: dict[str, int] = {}
 
     def build(self) -> RankGraph:
+        cuts = {name_of(x): slices[self.rank] for x in self.source.inputs if (slices := self.sharding.slices.get(x))}
         for value in self.source.inputs:
-            slices, shape = self.sharding.slices.get(value), shape_of(value)
-            self.values[value] = self.input(
-                name_of(value), slices[self.rank].shape(shape) if slices else shape, value.dtype
-            )
+            cut, shape = cuts.get(name_of(value)), shape_of(value)
+            self.values[value] = self.input(name_of(value), cut.shape(shape) if cut else shape, value.dtype)
         for node in self.source:
             if shards := self.sharding.shards.get(node):
                 outputs: Sequence[ir.Value] = [self._sharded(node, shards[self.rank])]
@@ -120,7 +121,7 @@ class _RankBuilder(GraphBuilder):
             self.values |= zip(node.outputs, outputs, strict=True)
         self.graph.outputs.extend(map(self._whole, self.source.outputs))
         _reduce_sums_once(self.graph)
-        return RankGraph(self.graph, self._shard)
+        return RankGraph(self.graph, self._shard, cuts)
 
     @functools.cached_property
     def _shard(self) -> RankShard:

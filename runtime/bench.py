@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lmkiln.artifacts.plans import NO_ADAPTER
 from lmkiln.errors import UsageError
 from lmkiln.plugins.cuda.timing import Stopwatch, time_runs
 from lmkiln.runtime.core.request import Request
@@ -68,14 +69,18 @@ def largest_batch(model: LoadedModel, context: int) -> int:
     return most
 
 
-def time_decode(model: LoadedModel, batch: int, context: int) -> DecodeTiming:
-    """Steady decoding, with every sequence about `context` tokens long half-way through."""
+def time_decode(model: LoadedModel, batch: int, context: int, adapters: int = 0) -> DecodeTiming:
+    """Steady decoding, with every sequence about `context` tokens long half-way through.
+
+    The sequences take the model's first `adapters` in turn.
+    """
     executor, loop = model.executor, model.new_loop()
     _require_room(model, context + _TIMED_STEPS)
     requests = []
     for later in reversed(range(batch)):
         head_start = later * context // loop.scheduler.max_prefill_tokens  # it decodes while later ones prefill
-        requests.append(_request(model, max(1, context - head_start - _WARM_STEPS - _TIMED_STEPS // 2), None))
+        length = max(1, context - head_start - _WARM_STEPS - _TIMED_STEPS // 2)
+        requests.append(_request(model, length, None, later % adapters if adapters else NO_ADAPTER))
         loop.add(requests[-1])
     gc.collect()  # a full collection takes as long as dozens of steps, so none may fall among those that are timed
     while len(requests[-1].token_ids) < requests[-1].prompt_length + _WARM_STEPS:
@@ -89,12 +94,12 @@ def time_decode(model: LoadedModel, batch: int, context: int) -> DecodeTiming:
     return DecodeTiming(batch, context, 1e3 * step, tokens / seconds, step_bytes(executor, batch, context) / step / 1e9)
 
 
-def time_prefill(model: LoadedModel, tokens: int) -> PrefillTiming:
+def time_prefill(model: LoadedModel, tokens: int, adapters: int = 0) -> PrefillTiming:
     """From a prompt's arrival until its first token is on the host. The median, after one run to warm up."""
     _require_room(model, tokens + 1)
     loop, times = model.new_loop(), []
     for _ in range(1 + _PREFILL_RUNS):
-        request = _request(model, tokens, max_tokens=1)
+        request = _request(model, tokens, 1, 0 if adapters else NO_ADAPTER)
         stopwatch = Stopwatch(model.executor.device)
         loop.add(request)
         while request.finish_reason is None:
@@ -168,6 +173,6 @@ def _require_room(model: LoadedModel, tokens: int) -> None:
         )
 
 
-def _request(model: LoadedModel, length: int, max_tokens: int | None) -> Request:
+def _request(model: LoadedModel, length: int, max_tokens: int | None, adapter: int = NO_ADAPTER) -> Request:
     prompt = _PROMPTS.choices(range(model.executor.artifact.manifest.dimensions.vocabulary), k=length)
-    return Request(prompt, SamplingParams(max_tokens=max_tokens), model.executor.context, end_ids=(), text=None)
+    return Request(prompt, SamplingParams(max_tokens=max_tokens), model.executor.context, (), None, adapter=adapter)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import numbers
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
@@ -36,9 +36,12 @@ class Keywords(SamplingKeywords, total=False):
     continue_final_message: bool | None
     reasoning_effort: str | None
     chat_template_kwargs: Mapping[str, Any] | None
+    adapter: str | None
 
 
-_CHAT_KEYWORDS = [name for name in Keywords.__annotations__ if name not in SamplingKeywords.__annotations__]
+_CHAT_KEYWORDS = [
+    name for name in Keywords.__annotations__ if name not in (*SamplingKeywords.__annotations__, "adapter")
+]
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Completion:
     prompt_logprobs: list[TokenScore] = field(default_factory=list)  # from its second token on
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, found in the prefix cache
     message: dict[str, Any] | None = field(default=None, compare=False)  # a chat's `text`, in OpenAI's fields
+    drafted_tokens: int = field(default=0, compare=False)  # that speculation guessed
+    accepted_tokens: int = field(default=0, compare=False)  # of those, which were right
 
 
 class _Job(NamedTuple):
@@ -68,7 +73,8 @@ def request_maker(model: LoadedModel, prefix_caching: bool) -> RequestMaker:
     executor = model.executor
     vocabulary = executor.artifact.manifest.dimensions.vocabulary
     prompter = Prompter(model.tokenizer, executor.context, vocabulary, model.vision.prompter if model.vision else None)
-    return RequestMaker(prompter, model.text.end_ids, executor.plan.page_size if prefix_caching else None)
+    page_size = executor.plan.page_size if prefix_caching else None
+    return RequestMaker(prompter, model.text.end_ids, page_size, model.adapters)
 
 
 class Engine:
@@ -126,9 +132,11 @@ class Engine:
                 yield piece
         _require_answered(request)
 
-    def logits(self, token_ids: Sequence[int], prefill: int | None = None) -> npt.NDArray[np.float32]:
+    def logits(
+        self, token_ids: Sequence[int], prefill: int | None = None, *, adapter: str | None = None
+    ) -> npt.NDArray[np.float32]:
         """[tokens, vocabulary]. The first `prefill` tokens (by default, all) are prefilled, the rest decoded singly."""
-        ids = self._prompter.checked_ids(token_ids, room=0)
+        ids, slot = self._prompter.checked_ids(token_ids, room=0), self._parts.maker.slot_of(adapter)
         prefill = len(ids) if prefill is None else prefill
         if not isinstance(prefill, numbers.Integral) or prefill < 0:
             raise UsageError(f"prefill must be a number of tokens, not {prefill!r}.")
@@ -142,7 +150,7 @@ class Engine:
             try:
                 starts = [*range(0, prefill, executor.plan.max_tokens), *range(prefill, len(ids))]
                 spans = zip(starts, [*starts[1:], len(ids)], strict=True)
-                steps = ([SeqSlice(ids[start:end], start, pages, outputs=end - start)] for start, end in spans)
+                steps = ([SeqSlice(ids[start:end], start, pages, end - start, adapter=slot)] for start, end in spans)
                 logits = torch.cat([executor.forward(Batch(step)).float().cpu() for step in steps])
                 executor.confirm()
                 return logits.numpy()
@@ -217,6 +225,7 @@ class Engine:
     def _read_settings(self, keywords: Mapping[str, Any]) -> tuple[SamplingParams, dict[str, Any]]:
         """The sampling, and those of a chat's options that were given."""
         settings = dict(keywords)
+        self._parts.maker.slot_of(settings.pop("adapter", None))
         options = {
             name: value for name in _CHAT_KEYWORDS if (value := settings.pop(name, None)) not in (None, (), [], {})
         }
@@ -227,11 +236,13 @@ class Engine:
         if not is_chat:
             if options:
                 raise UsageError(f"{' and '.join(options)} can only go with messages: they need a conversation.")
-            return [_Job(request, None) for request in maker.make(maker.prompter.continuation(given), sampling)]
+            prompt = replace(maker.prompter.continuation(given), adapter=keywords.get("adapter"))
+            return [_Job(request, None) for request in maker.make(prompt, sampling)]
         # `text` keeps any thinking, so an answer that is held to a format may not begin with some.
         chosen = ChatOptions(**options, splits_reasoning=sampling.grammar is None, needs_calls_read=False)
         chat = prepare_chat(maker.prompter, [] if isinstance(given, str) else given, chosen, sampling)
-        return [_Job(request, chat.answer) for request in maker.make(chat.prompt, chat.sampling)]
+        prompt = replace(chat.prompt, adapter=keywords.get("adapter"))
+        return [_Job(request, chat.answer) for request in maker.make(prompt, chat.sampling)]
 
     def _complete(self, jobs: list[_Job]) -> list[Completion]:
         for _ in self._shared.run([job.request for job in jobs]):
@@ -257,6 +268,8 @@ class Engine:
             prompt_logprobs=request.prompt_scores,
             cached_tokens=request.reused or 0,
             message=whole_message(answer, text) if answer else None,
+            drafted_tokens=request.drafted_tokens,
+            accepted_tokens=request.accepted_tokens,
         )
 
     def _pieces(self, request: Request) -> Iterator[str]:

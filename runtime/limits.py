@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from lmkiln.errors import UsageError
 
 CACHE_SHARE = 0.8
+SPECULATIONS = ("auto", "off", "ngram", "draft", "mtp")
 _MOST_CACHE_SHARE = 0.95  # where only the device's share is given; CUDA graphs and the sampler need the rest
 
 
@@ -17,6 +18,14 @@ class Limits:
     sequences: int | None = None  # in one step
     prefill_tokens: int | None = None  # of prompts, in one step
     device_share: float | None = None  # of the device's whole memory, for the weights, a step and the cache together
+    adapters: int = 0  # that it must have slots for
+    drafts: bool = False  # whether the plan's draft is loaded too
+
+
+def checked_speculation(given: str) -> str:
+    if given not in SPECULATIONS:
+        raise UsageError(f"There is no --speculate {given!r:.60}. Choose from: {', '.join(SPECULATIONS)}.")
+    return given
 
 
 def checked_limits(

@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,8 @@ import torch
 
 from lmkiln.artifacts.images import VISION_FILE
 from lmkiln.artifacts.manifest import PlanEntry
-from lmkiln.artifacts.plans import SAMPLER_FILE, PlanKey
+from lmkiln.artifacts.plan_files import PlanFiles
+from lmkiln.artifacts.plans import PLAN_FILE, PREVIOUS_STATES, SAMPLER_FILE, PlanKey
 from lmkiln.artifacts.probes import PROBES_FILE, decode_probes
 from lmkiln.artifacts.programs.sampler import SamplerProgram
 from lmkiln.artifacts.reader import Artifact
@@ -20,7 +21,12 @@ from lmkiln.errors import UsageError
 from lmkiln.plugins.cuda.architectures import ARCHITECTURES
 from lmkiln.plugins.distributed.torchrun import take_own_gpu, torchrun_env
 from lmkiln.plugins.host_memory import free_memory
+from lmkiln.runtime.adapters import ServedAdapters
 from lmkiln.runtime.core.loop import Loop
+from lmkiln.runtime.core.speculation.model import ModelProposer
+from lmkiln.runtime.core.speculation.ngram import NgramProposer
+from lmkiln.runtime.core.speculation.policy import Policy
+from lmkiln.runtime.core.speculation.speculator import Speculator
 from lmkiln.runtime.distributed.executor import DistributedExecutor
 from lmkiln.runtime.distributed.worker import run_worker
 from lmkiln.runtime.executors.base import Executor
@@ -50,15 +56,22 @@ class LoadedModel:
     text: TextConfig
     tokenizer: Tokenizer | None
     vision: "Vision | None" = None
+    adapters: tuple[str, ...] = ()  # their names, by slot
+    speculate: str = "off"
 
     def new_loop(self) -> Loop:
         features = self.vision.features if self.vision else None
         device = self.executor.device.type
         on_cpu = device == "cpu" and self.executor.key.target == "onnx"  # an NPU's tensors are on the host too
         prefill_tokens = self.executor.limits.prefill_tokens or (_CPU_PREFILL_TOKENS if on_cpu else None)
-        return Loop(
-            self.executor, self.sampler, overlap=device == "cuda", features=features, max_prefill_tokens=prefill_tokens
-        )
+        return Loop(self.executor, self.sampler, device == "cuda", features, prefill_tokens, self._speculator())
+
+    def _speculator(self) -> Speculator | None:
+        executor = self.executor
+        if self.speculate == "off" or executor.key.target == "ascend":
+            return None
+        proposer = ModelProposer(executor, self.sampler.vocabulary) if executor.drafter else NgramProposer()
+        return Speculator(proposer, Policy() if self.speculate == "auto" else None, executor.plan.max_sequences)
 
     def close(self) -> None:
         self.executor.close()
@@ -74,6 +87,8 @@ def load_model(
     limits: Limits | None = None,
     image_hosts: Sequence[str] = (),
     max_tiles: int | None = None,
+    adapters: Mapping[str, Path] | None = None,
+    speculate: str = "off",
 ) -> LoadedModel:
     """Loads the best plan and replays its probes.
 
@@ -92,6 +107,9 @@ def load_model(
         log.warning("%s has random weights: it is for timing and sizing, and its output means nothing.", folder)
     entry = _choose_plan(artifact, target, env.size if env else tp, kv_bits)
     _require_host_memory(artifact, entry.key)
+    files, adapters = PlanFiles(artifact, entry), adapters or {}
+    served = ServedAdapters(adapters, files)
+    limits = replace(limits or Limits(), adapters=len(adapters), drafts=_needs_draft(files, speculate))
     manifest, key = artifact.manifest, entry.key
     noise = manifest.perplexity.warnings() if manifest.perplexity else []
     for warning in filter(None, [*noise, manifest.act_warning(key.act_bits), manifest.kv_warning(key.kv_bits)]):
@@ -103,9 +121,10 @@ def load_model(
             # First, because the KV cache takes its share of the memory that is left.
             if vision := _open_vision(artifact, entry, tokenizer, image_hosts, max_tiles):
                 on_failure.callback(vision.close)
-            executor = _open(artifact, entry, limits or Limits())
+            executor = _open(artifact, entry, limits)
             on_failure.callback(executor.close)
             deviation = replay_probes(executor, probes, entry.probe_tolerance)
+            served.install(executor, probes)
             if vision:
                 vision.check(executor, entry)
             sampler = _open_sampler(executor, tokenizer)
@@ -118,12 +137,26 @@ def load_model(
         log.warning("--max-prefill-token-num is lowered to %d, the plan's largest step.", most)
     errors = f"worst error {deviation.worst:.2g}, limit {entry.probe_tolerance.worst:.2g}"
     log.info("Loaded %s on %s. Its probes pass (%s).", entry.key, executor.session.place, errors)
-    return LoadedModel(executor, sampler, text, tokenizer, vision)
+    return LoadedModel(executor, sampler, text, tokenizer, vision, tuple(adapters), speculate)
 
 
 def read_text_parts(artifact: Artifact) -> tuple[TextConfig, Tokenizer | None]:
     text = artifact.record(TextConfig, TEXT_FILE)
     return text, Tokenizer(artifact.read(TOKENIZER_FILE), text) if TOKENIZER_FILE in artifact.manifest.files else None
+
+
+def _needs_draft(files: PlanFiles, speculate: str) -> bool:
+    """Refuses a way to speculate that the plan lacks."""
+    draft = replace(files, draft=True)
+    held = None if not draft.holds(PLAN_FILE) else "mtp" if PREVIOUS_STATES in draft.plan.inputs else "draft"
+    if files.key.target == "ascend" and speculate not in ("auto", "off"):
+        raise UsageError(
+            f"The ascend target has no --speculate {speculate}: it runs each draft as a prompt of its own."
+        )
+    if speculate in ("draft", "mtp") and speculate != held:
+        source = "`compile --draft MODEL`" if speculate == "draft" else "a checkpoint that holds an MTP layer"
+        raise UsageError(f"The plan {files.key} cannot --speculate {speculate}, which takes {source}.")
+    return held is not None and speculate in ("auto", held)
 
 
 def _require_host_memory(artifact: Artifact, key: PlanKey) -> None:

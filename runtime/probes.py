@@ -2,13 +2,13 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import median_low
 from typing import NamedTuple
 
 import torch
 
-from lmkiln.artifacts.plans import Plan, pages_for
+from lmkiln.artifacts.plans import NO_ADAPTER, VERIFIED_TOKENS, Plan, pages_for
 from lmkiln.artifacts.probes import Deviation, Probe, row_errors, sketch
 from lmkiln.errors import CheckError, UsageError
 from lmkiln.runtime.executors.base import Executor
@@ -29,6 +29,7 @@ class _Span(NamedTuple):
     end: int
     pages: Sequence[int]
     state_slots: tuple[int, ...] = ()
+    adapter: int = NO_ADAPTER
 
     @property
     def outputs(self) -> int:
@@ -38,24 +39,49 @@ class _Span(NamedTuple):
         """It has the same pages in any windowed pools, in another order, so that a mix-up of the tables is caught."""
         token_ids, window = self.probe.token_ids[self.start : self.end], dict(enumerate(reversed(self.pages)))
         return SeqSlice(
-            token_ids, self.start, self.pages, self.outputs, state_slots=self.state_slots, window_pages=window
+            token_ids,
+            self.start,
+            self.pages,
+            self.outputs,
+            state_slots=self.state_slots,
+            window_pages=window,
+            adapter=self.adapter,
         )
 
 
 def replay_probes(executor: Executor, probes: Sequence[Probe], tolerance: Deviation) -> Deviation:
+    return _replay(executor, _steps(executor, probes), tolerance)
+
+
+def replay_adapter_probes(executor: Executor, plain: Probe, adapted: Probe, slot: int, tolerance: Deviation) -> None:
+    """Replays a probe under the adapter in that slot, beside one under none."""
+    own = executor.plan.adapter_tolerance or tolerance
+    steps = (
+        [span._replace(adapter=slot) if span.probe is adapted else span for span in spans]
+        for spans in _steps(executor, [adapted, plain])
+    )
+    _replay(
+        executor,
+        steps,
+        Deviation(max(own.worst, tolerance.worst), max(own.median, tolerance.median)),
+        " with an adapter",
+    )
+
+
+def _replay(executor: Executor, steps: Iterable[list[_Span]], tolerance: Deviation, manner: str = "") -> Deviation:
     place = executor.session.place
 
     def require(error: float, limit: float, what: str) -> None:
         if error > limit:
             raise CheckError(
-                f"The plan {executor.key} failed its probes on {place} in {what}: its logits are off by "
+                f"The plan {executor.key} failed its probes on {place} in {what}{manner}: its logits are off by "
                 f"{error:.3g} of their size, where {limit:.3g} is allowed. It would give wrong answers, so it was not "
                 "started."
             )
 
     # By phase, probe and position. Many steps repeat a few rows, and one flipped near-tie there must not be the median.
     errors = defaultdict[str, defaultdict[tuple[int, int], list[float]]](lambda: defaultdict(list))
-    for spans in _steps(executor, probes):
+    for spans in steps:
         seqs = [span.as_slice() for span in spans]
         expected = torch.cat([span.probe.expected[span.end - span.outputs : span.end] for span in spans])
         rows = sum(span.end - span.start for span in spans)
@@ -113,6 +139,12 @@ def _steps(executor: Executor, probes: Sequence[Probe]) -> Iterator[list[_Span]]
     if plan.states:
         yield from _recurrent_steps(plan, probes[0], pages[0])
         return
+    # Then as drafts are verified: the last few tokens of one probe, beside the last one of another.
+    counts = itertools.cycle([VERIFIED_TOKENS, 1])
+    yield [
+        _Span(probe, max(len(probe.token_ids) - count, 0), len(probe.token_ids), table)
+        for probe, table, count in zip(probes, pages, counts, strict=False)
+    ]
 
     # Then at each row count that has kernels of its own. These steps rewrite what the cache already holds.
     probe, table, length = probes[0], pages[0], len(probes[0].token_ids)
@@ -145,5 +177,6 @@ def _recurrent_steps(plan: Plan, probe: Probe, table: Sequence[int]) -> Iterator
             yield [rolled_back] * rows
         else:
             yield [_Span(probe, 0, min(rows - done, length), table, used) for done in range(0, rows, length)]
+    yield [rolled_back._replace(end=length)]  # as a draft is verified
     for end in (1, min(_CHECKED, length)):
         yield [_Span(probe, 0, end, table, used)]

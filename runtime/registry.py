@@ -1,6 +1,7 @@
 """Which session and which executor run each kind of plan, and which features this runtime has."""
 
 import importlib
+from dataclasses import replace
 from typing import Any
 
 from lmkiln.artifacts import plans
@@ -28,9 +29,11 @@ KINDS = {
     "onnx": ("onnx.OnnxSession", "standard.StandardExecutor"),
 }
 
+_DRAFTED_SEQUENCES = 32  # in one step. With more, the decoder is bound by arithmetic, and drafts gain nothing
 _INPUTS = (
     *(plans.TOKEN_IDS, plans.POSITIONS, plans.QUERY_STARTS, plans.PAGE_TABLE, plans.LOGIT_ROWS),
     *(plans.IMAGE_FEATURES, plans.IMAGE_MASK, plans.PIXELS, plans.STATE_SLOTS, plans.WINDOW_TABLE),
+    *(plans.ADAPTER_TILES, plans.PREVIOUS_STATES, plans.AXIS_POSITIONS),
 )
 KNOWN_FEATURES = {
     plans.PAGED_KV,
@@ -74,10 +77,16 @@ def open_session(files: PlanFiles, group: Communicator | None = None) -> Session
 
 
 def open_executor(artifact: Artifact, entry: PlanEntry, limits: Limits, group: Communicator | None) -> Executor:
-    session = open_session(PlanFiles(artifact, entry, group.rank if group else 0), group)
+    files, kind = PlanFiles(artifact, entry, group.rank if group else 0), _class("executors", KINDS[entry.key.kind][1])
+    session = open_session(files, group)
     with session.closing_on_failure():
         replay_mixture_probes(session)  # here, because each rank checks its own share
-        return _class("executors", KINDS[entry.key.kind][1])(session, limits)
+        draft = open_session(replace(files, draft=True), group) if limits.drafts else None
+        executor: Executor = kind(session, limits, draft)
+        if draft:
+            sequences = min(executor.max_sequences, _DRAFTED_SEQUENCES)
+            executor.drafter = kind(draft, Limits(context=executor.context, sequences=sequences), executor)
+        return executor
 
 
 def _class(package: str, path: str) -> Any:

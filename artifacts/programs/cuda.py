@@ -5,13 +5,14 @@ A plan stores these beside its cubins, so it runs the same way under a later lmk
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 # Names that every launch may use, beside its routine's operands and sizes.
 ROWS = "rows"
 SEQUENCES = "sequences"
 TABLE_WIDTH = "table_width"
+ADAPTER_TILES = "adapter_tiles"  # the rows of the input of that name
 WIDTH = "width"  # of the logits
 VOCABULARY = "vocabulary"  # how many of those may be sampled
 PROCESSORS = "processors"  # of the card that runs it
@@ -60,6 +61,10 @@ class Launch:
     dependent: bool = False  # programmatic dependent launch (PDL): it may start before the previous kernel ends
     tensor_maps: dict[str, TmaDescriptor] = field(default_factory=dict)
 
+    def renamed(self, old: str, new: str) -> "Launch":
+        """The same launch, with another argument in the place of one."""
+        return replace(self, arguments=tuple(new if name == old else name for name in self.arguments))
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -68,6 +73,17 @@ class Variant:
     decode_only: bool = False  # needs one row per sequence
     workspace_bytes: int = 0
     scratch: dict[str, int] = field(default_factory=dict)  # more names for launches: offsets into the workspace
+    verify_only: bool = False  # needs more sequences than rows, which is how a verifying step is padded
+    unadapted: bool = False  # needs a step in which no row has an adapter
+
+    def takes(self, sizes: Mapping[str, int]) -> bool:
+        rows = sizes[ROWS]
+        return (
+            rows <= (self.max_rows or rows)
+            and (not self.decode_only or rows == sizes[SEQUENCES])
+            and (not self.verify_only or rows < sizes[SEQUENCES])
+            and (not self.unadapted or sizes[ADAPTER_TILES] == 1)
+        )
 
 
 def scratch_after(used: int, sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
@@ -95,11 +111,8 @@ class Routine:
         return sorted({launch.cubin for variant in self.variants for launch in variant.launches})
 
     def variant_for(self, sizes: dict[str, int]) -> Variant:
-        rows = sizes[ROWS]
-        for variant in self.variants:
-            if rows <= (variant.max_rows or rows) and (not variant.decode_only or rows == sizes[SEQUENCES]):
-                return variant
-        raise AssertionError("a routine's last variant takes any step")
+        """The last takes any step."""
+        return next(variant for variant in self.variants if variant.takes(sizes))
 
 
 @dataclass(frozen=True)

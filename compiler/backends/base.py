@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from lmkiln.artifacts.formats import LAYOUTS
 from lmkiln.artifacts.formats.base import WeightFormat
-from lmkiln.artifacts.plans import DTYPES, WINDOW_TABLE, Plan, PlanKey, TensorSpec
+from lmkiln.artifacts.plans import ADAPTER_SLOTS, DTYPES, WINDOW_TABLE, Plan, PlanKey, TensorSpec
 from lmkiln.compiler.ir.evaluator import Progress
 from lmkiln.compiler.ir.graph import caches_of, name_of, shape_of, states_of, weight_of
 from lmkiln.compiler.ir.ops.base import Composite, Shape
@@ -41,6 +41,9 @@ class Lowered:
     def requires(self) -> set[str]:
         return self.plan.features | self.features
 
+    def also_requiring(self, features: Iterable[str]) -> "Lowered":
+        return replace(self, features=self.features.union(features))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
@@ -64,7 +67,7 @@ def make_plan(graph: ir.Graph, key: PlanKey, **fields: Any) -> Plan:
 
     states = states_of(graph)
     pools = {*caches_of(graph), *states}
-    inputs = specs(value for value in graph.inputs if value.name not in pools)
+    inputs = specs(value for value in graph.inputs if value.name not in pools and shape_of(value)[0] != ADAPTER_SLOTS)
     if fields.get("window"):
         inputs[WINDOW_TABLE] = WINDOW_TABLE_SPEC
     return Plan(inputs=inputs, outputs=specs(graph.outputs), states=states, **fields)

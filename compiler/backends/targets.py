@@ -9,13 +9,14 @@ from typing import Any
 
 import onnx_ir as ir
 
+from lmkiln.artifacts.adapter_slots import MAX_RANK, RANK_STEP
 from lmkiln.artifacts.attention import KV_BITS, AttentionSpec
 from lmkiln.artifacts.formats.fp4 import Fp4
 from lmkiln.artifacts.formats.grouped import GroupedIntegers
 from lmkiln.artifacts.plans import PlanKey
 from lmkiln.artifacts.recurrent import DeltaNetSpec
 from lmkiln.compiler.backends.base import Backend
-from lmkiln.compiler.ir.graph import caches_of
+from lmkiln.compiler.ir.graph import DRAFT_GRAPH, caches_of
 from lmkiln.compiler.ir.linears import linears_of
 from lmkiln.errors import UsageError
 from lmkiln.plugins.ascend import chips
@@ -35,7 +36,9 @@ EXPERTS = "mixtures of experts"
 RECURRENCE = "Gated DeltaNet layers"
 GATED_ATTENTION = "gated attention"
 VALUE_NORMS = "attention with normalised values"  # with the rest of Gemma 4: heads of 512, shared KV, capped logits
-_EVERY_FEATURE = frozenset({EXPERTS, RECURRENCE, GATED_ATTENTION, VALUE_NORMS})
+ADAPTERS = "adapters that are named at load"
+DRAFTS = "drafts for speculation"
+_EVERY_FEATURE = frozenset({EXPERTS, RECURRENCE, GATED_ATTENTION, VALUE_NORMS, ADAPTERS, DRAFTS})
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,11 @@ TARGETS = {
 
 
 def window_of(graph: ir.Graph, key: PlanKey) -> int:
-    """The `window` of its plan. An engine without plugins keeps every page, so that its profiles bound one table."""
-    gives_back = TARGETS[key.target].windowed_pools and key.plugins
+    """The `window` of its plan. An engine without plugins keeps every page, so that its profiles bound one table.
+
+    So does a draft, which has the decoder's page numbers.
+    """
+    gives_back = TARGETS[key.target].windowed_pools and key.plugins and graph.name != DRAFT_GRAPH
     return max((cache.window for cache in caches_of(graph).values() if gives_back), default=0)
 
 
@@ -107,6 +113,7 @@ def plan_keys(
     checkpoint_dtype: str,
     no_plugins: bool,
     act_bits: int = 16,
+    lora_rank: int = 0,
 ) -> list[PlanKey]:
     """The key of every plan that was asked for, with each `auto` resolved."""
     if local_gpu() and (reason := torch_unsupported_reason()):  # calibration and the probes would run on it
@@ -120,13 +127,15 @@ def plan_keys(
             raise UsageError(f"--arch {given} names an architecture that the {targets[0]} target does not take.")
     if no_plugins and "tensorrt" not in targets:
         raise UsageError("--no-plugins has no effect without --target tensorrt.")
+    if lora_rank > MAX_RANK:
+        raise UsageError(f"--lora-rank may be {MAX_RANK} at most. Merge a larger adapter with --adapter.")
     for tp in degrees:
         if type(tp) is not int or tp < 1:
             raise UsageError(f"--tp must be a positive integer, not {tp!r}.")
         if no_plugins and tp > 1:
             raise UsageError("An engine without plugins has no collectives, so --no-plugins takes only --tp 1.")
 
-    keys = []
+    keys, rank = [], lora_rank + -lora_rank % RANK_STEP
     for target in dict.fromkeys(targets):
         can, plugins = TARGETS[target], not (no_plugins and target == "tensorrt")
         # Each engine without plugins holds the weights, so there a precision is planned only when it is asked for.
@@ -136,9 +145,10 @@ def plan_keys(
         for arch, tp, bits in itertools.product(wanted, degrees, precisions):
             _require(target, "--kv-bits", bits, can.kv_bits, can.why_no_other_kv_bits)
             settled = _settle_dtype(target, arch, dtype, checkpoint_dtype)
-            keys.append(PlanKey(target, arch, tp, settled, bits, plugins, act_bits=act_bits))
+            keys.append(PlanKey(target, arch, tp, settled, bits, plugins, act_bits=act_bits, lora_rank=rank))
     for key in keys:
         _check_act_bits(key)
+        require_features([key], [ADAPTERS] * bool(lora_rank))
     return list(dict.fromkeys(keys))
 
 
@@ -162,7 +172,14 @@ def check_features(keys: Sequence[PlanKey], layers: Sequence[AttentionSpec | Del
         GATED_ATTENTION: any(spec.gated for spec in attention),
         VALUE_NORMS: any(spec.value_norm for spec in attention),
     }
-    needed = [feature for feature in needs if needs[feature]]
+    require_features(keys, [feature for feature in needs if needs[feature]])
+
+
+def has_feature(key: PlanKey, feature: str) -> bool:
+    return feature in TARGETS[key.target].features and key.plugins
+
+
+def require_features(keys: Sequence[PlanKey], needed: Sequence[str]) -> None:
     for key, feature in itertools.product(keys, sorted(needed)):
         if feature not in TARGETS[key.target].features:
             able = " or ".join(name for name, can in TARGETS.items() if can.features.issuperset(needed))

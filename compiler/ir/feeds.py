@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.artifacts import plans
+from lmkiln.artifacts.adapter_slots import probe_factors, tiles_of
 from lmkiln.compiler.ir.graph import name_of, shape_of
 
 Feed = Callable[[ir.Value], Tensor]  # gives any of a graph's inputs, for one batch
@@ -29,7 +30,10 @@ class MultimodalSample(list[int]):
 
 
 class TokenFeed:
-    """A decoder's inputs for whole sequences that lie end to end, each with its own cache page and state slot."""
+    """A decoder's inputs for whole sequences that lie end to end, each with its own cache page and state slot.
+
+    In a graph that takes adapters, they all have the probe adapter.
+    """
 
     def __init__(self, sequences: Sequence[Sequence[int]]) -> None:
         self._sequences = sequences
@@ -50,6 +54,10 @@ class TokenFeed:
             return self._arrays[name_of(value)]
         if value.name in (plans.IMAGE_FEATURES, plans.IMAGE_MASK):
             return self._image_input(value)
+        if value.name == plans.ADAPTER_TILES:
+            return torch.from_numpy(tiles_of([(0, sum(self.lengths))]))
+        if shape_of(value)[0] == plans.ADAPTER_SLOTS:
+            return probe_factors(name_of(value), shape_of(value)[1:])[None]
         sizes = {"pages": len(self.lengths), plans.SLOTS: len(self.lengths), "page_size": max(self.lengths)}
         return torch.zeros([size if isinstance(size, int) else sizes[size] for size in shape_of(value)])
 

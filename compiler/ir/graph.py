@@ -17,6 +17,7 @@ IR_VERSION = 10
 
 
 OPSET = 2  # `migration.py` reads version 1
+DRAFT_GRAPH = "draft"  # the name of a graph that drafts. A decoder has its family's
 
 Item = TypeVar("Item", bound=Op)
 State = TypeVar("State", Cache, RecurrentState)

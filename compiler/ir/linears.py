@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, rewrite_ops, shape_of
-from lmkiln.compiler.ir.ops import CappedLinear, Experts, Linear, Op
+from lmkiln.compiler.ir.ops import AdaptedLinear, CappedLinear, Experts, Linear, Op
 
 
 class GraphLinear(NamedTuple):
@@ -25,7 +25,7 @@ class GraphLinear(NamedTuple):
 def linears_of(nodes: Iterable[ir.Node]) -> Iterator[GraphLinear]:
     for node in nodes:
         name, inputs = name_of(node), inputs_of(node)
-        if isinstance(op := op_of(node), CappedLinear):
+        if isinstance(op := op_of(node), AdaptedLinear | CappedLinear):
             op = op.linear
         if isinstance(op, Linear):
             yield GraphLinear(name, op, op.split_operands(inputs[1:])[0], shape_of(inputs[0])[1])

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import logging
 import sys
 from collections.abc import Sequence
@@ -12,13 +13,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Context, Option
 
+from lmkiln.adapters import parse_adapters
 from lmkiln.cli import lmdeploy, terminal, vllm
 from lmkiln.cli.compile import artifact_for
 from lmkiln.cli.flags import ArtifactOrModel, CompilingCommand, KvBits, Target, Tp, choice, compile_flags
 from lmkiln.cli.serve import serve
 from lmkiln.errors import UsageError
 from lmkiln.options import CompileOptions
-from lmkiln.runtime.limits import checked_limits
+from lmkiln.runtime.limits import checked_limits, checked_speculation
 from lmkiln.version import __version__
 
 if TYPE_CHECKING:
@@ -34,6 +36,8 @@ class _ServeFlags:
     """Those of `serve`'s flags that mean something with no clients."""
 
     model_name: Sequence[str] | None
+    adapters: Sequence[str] | None
+    speculate: str
     max_batch_size: int | None
     max_prefill_token_num: int | None
     cache_max_entry_count: float | None
@@ -93,6 +97,8 @@ def batch(
     )
     template = None if flags.chat_template is None else TemplateOverride.read(flags.chat_template)
     server = _server_options(model, flags, template.stops if template else ())
+    folders, speculate = parse_adapters(flags.adapters, server.model_names), checked_speculation(flags.speculate)
+    server = dataclasses.replace(server, adapter_names=tuple(folders))
 
     from lmkiln.artifacts.reader import is_artifact
     from lmkiln.plugins.distributed.torchrun import torchrun_env
@@ -107,10 +113,10 @@ def batch(
         tp, options = ranks.size, dataclasses.replace(options, tp=(ranks.size,))
     ledger = None
     if not (ranks and ranks.rank):  # the other ranks only lend their cards
-        ledger = context.with_resource(contextlib.closing(Ledger(source, destination, server.model_names)))
+        ledger = context.with_resource(contextlib.closing(Ledger(source, destination, server.served_names)))
     wanted = dataclasses.replace(options, session_len=None) if is_artifact(Path(model)) else options
     loading = Loading(
-        artifact=artifact_for(model, wanted),
+        artifact=artifact_for(model, wanted, folders),
         target=target,
         tp=tp,
         kv_bits=kv_bits,
@@ -121,6 +127,8 @@ def batch(
         template=template,
         device=None,
         dtype=options.dtype,
+        adapters=folders,
+        speculate=speculate,
     )
     if ledger is None:
         with loading.loaded():  # which never returns
@@ -162,6 +170,7 @@ def _server_options(model: str, flags: _ServeFlags, template_stops: tuple[str, .
 
 def _answerer(loading: "Loading", server: "ServerOptions") -> str:
     """The model, and the flags that change its answers. It leaves out the plan, so another machine can resume."""
+    from lmkiln.artifacts.adapters import CONFIG_FILE, weight_file
     from lmkiln.artifacts.reader import Artifact
     from lmkiln.artifacts.text import TEXT_FILE, TOKENIZER_FILE
     from lmkiln.artifacts.writer import SOURCE_CONFIG_FILE
@@ -169,6 +178,9 @@ def _answerer(loading: "Loading", server: "ServerOptions") -> str:
     artifact = Artifact(loading.artifact)
     names = (*sorted(artifact.weight_files), SOURCE_CONFIG_FILE, TEXT_FILE, TOKENIZER_FILE)
     files = [artifact.manifest.files[name].sha256 for name in names if name in artifact.manifest.files]
+    for name, folder in sorted(loading.adapters.items()):
+        held = (path.read_bytes() for path in (folder / CONFIG_FILE, weight_file(folder)))
+        files += [name, *(hashlib.sha256(content).hexdigest() for content in held)]
     compiled = artifact.manifest.dimensions.context
     context = min(loading.limits.context or compiled, compiled)
     settings = loading.kv_bits or 16, loading.max_tiles, loading.template, server.splits_reasoning, server.tool_parser

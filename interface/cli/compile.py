@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -63,13 +64,13 @@ def compile(
         print(summary)
 
 
-def artifact_for(model: str, options: CompileOptions) -> Path:
-    """`model` itself if it is an artifact, and otherwise its compile in the cache."""
+def artifact_for(model: str, options: CompileOptions, adapters: Mapping[str, Path] | None = None) -> Path:
+    """`model` itself if it is an artifact, and otherwise its compile in the cache, with room for those adapters."""
     from lmkiln.artifacts.hub import find_artifact
     from lmkiln.artifacts.reader import is_artifact
 
     if artifact := find_artifact(model, options.revision):
-        fixed = (*WEIGHT_SETTINGS, "dtype", "act_bits", "arch", "no_plugins", "tune")
+        fixed = (*WEIGHT_SETTINGS, "dtype", "act_bits", "lora_rank", "arch", "no_plugins", "tune")
         options.refuse(fixed, f"{model} is already compiled")
         return artifact
 
@@ -80,6 +81,10 @@ def artifact_for(model: str, options: CompileOptions) -> Path:
     for target in options.target:
         require_runnable(target)
     options = dataclasses.replace(options, kv_bits=options.kv_bits or (16,))  # only one plan will be run
+    if adapters and not options.lora_rank:
+        from lmkiln.artifacts.adapters import Adapter
+
+        options = dataclasses.replace(options, lora_rank=max(Adapter.read(path).rank for path in adapters.values()))
     folder = cache_folder(model, options)
     with init_distributed(str(folder)) as ranks:  # under torchrun, all compile or none does
         lacking = ranks.all_reduce_int(not is_artifact(folder))

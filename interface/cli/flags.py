@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 
 from lmkiln.errors import UsageError
 from lmkiln.options import CALIBRATION_SAMPLES, CALIBRATION_SEQLEN, DTYPES, QUANTISATIONS
+from lmkiln.runtime.limits import SPECULATIONS
 
 
 def folder(given: str) -> Path:
@@ -32,6 +33,9 @@ ArtifactOrModel = Annotated[str, Argument(help="An artifact, or a model to compi
 Target = Annotated[str, Option(help="The plan to run: auto, cuda, tensorrt, ascend or onnx.")]
 Tp = Annotated[int | None, Option(help="The plan's tensor-parallel degree.")]
 KvBits = Annotated[int | None, Option(help="The plan's KV cache precision: 16, 8 or 4.")]
+Speculate = Annotated[
+    str, Option(metavar="|".join(SPECULATIONS), help="Drafts tokens, to answer sooner. It never changes an answer.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 # Each command spells the other three, which choose plans: they repeat in `compile`, and not where one plan is run.
@@ -42,6 +46,12 @@ def _compile_flags(
     revision: Annotated[str | None, Option(help="A branch, tag or commit of a model on the hub.")] = None,
     adapter: Annotated[
         str | None, Option(metavar="DIR", help="A PEFT LoRA to merge before quantising: a folder or a hub name.")
+    ] = None,
+    lora_rank: Annotated[
+        int | None, Option(metavar="N", help="Makes room for adapters up to this rank, which `serve --adapters` names.")
+    ] = None,
+    draft: Annotated[
+        str | None, Option(metavar="MODEL", help="A smaller model or artifact, which drafts tokens for speculation.")
     ] = None,
     quant: Annotated[
         str | None, Option(metavar="|".join(QUANTISATIONS), help="For the weights. [default: none]")

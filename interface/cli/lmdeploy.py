@@ -38,7 +38,6 @@ IGNORED = {
 }
 # Ignoring these would change what is served. Each is taken only at the values that change nothing.
 REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
-    "--adapters": ((), "Use --adapter, which merges one into the model."),
     "--proxy-url": ((), "Add this server to the proxy yourself."),
     "--rope-scaling-factor": (("0", "0.0"), "Set rope_scaling with --hf-overrides."),
     "--generation-config": (("auto",), "Send the settings with each request."),
@@ -50,7 +49,7 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--role": (("Hybrid",), "One server both prefills and decodes."),
     "--num-gpu-blocks": (("0",), "Use --cache-max-entry-count."),
     "--logprobs-mode": (("raw_logprobs",), "A request that asks for logprobs gets the model's own."),
-    "--speculative-algorithm": ((), "Leave it out: it changes only the speed."),
+    "--speculative-algorithm": ((), "Use --speculate, and compile with --draft for a draft model."),
     "--allow-terminate-by-client": ((), "Send SIGTERM."),
 }
 REASONING_PARSERS = ("default", "deepseek-r1", "deepseek-v3", "qwen-qwq", "intern-s1")

@@ -10,8 +10,9 @@ from typer import Argument, Context, Option
 
 import lmkiln
 from lmkiln.cli.compile import artifact_for
-from lmkiln.cli.flags import ArtifactOrModel, KvBits, Target, Tp, compile_flags
+from lmkiln.cli.flags import ArtifactOrModel, KvBits, Speculate, Target, Tp, compile_flags
 from lmkiln.options import CompileOptions
+from lmkiln.runtime.limits import checked_speculation
 
 if TYPE_CHECKING:
     from lmkiln.runtime.engine import Engine
@@ -37,6 +38,7 @@ def run(
     target: Target = "auto",
     tp: Tp = None,
     kv_bits: KvBits = None,
+    speculate: Speculate = "auto",
 ) -> None:
     """Answer a prompt, or chat."""
     from lmkiln.runtime.sampling.params import SamplingParams
@@ -44,11 +46,14 @@ def run(
     options = CompileOptions.of(**compile_flags(context))
     settings = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     SamplingParams.resolve(settings, {})  # a bad value should not wait for a compile and a load
+    checked_speculation(speculate)
     if image and raw:
         raise lmkiln.UsageError("--image needs the chat template, so it cannot go with --raw.")
     images = [{"type": "image_url", "image_url": {"url": path}} for path in image or []]
     artifact = artifact_for(model, options)
-    with lmkiln.load(artifact, target=target, tp=tp, kv_bits=kv_bits, max_tiles=max_tiles) as engine:
+    with lmkiln.load(
+        artifact, target=target, tp=tp, kv_bits=kv_bits, max_tiles=max_tiles, speculate=speculate
+    ) as engine:
         history: list[dict[str, Any]] = []
         for text in _typed_lines() if prompt is None else [prompt]:
             question = {"role": "user", "content": [*([] if history else images), {"type": "text", "text": text}]}

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
+from lmkiln.adapters import parse_adapters
 from lmkiln.cli import lmdeploy, vllm
 from lmkiln.cli.compile import artifact_for
-from lmkiln.cli.flags import ArtifactOrModel, KvBits, Target, Tp, choice, compile_flags
+from lmkiln.cli.flags import ArtifactOrModel, KvBits, Speculate, Target, Tp, choice, compile_flags
 from lmkiln.cli.terminal import debugging
 from lmkiln.errors import UsageError
 from lmkiln.options import CompileOptions
 from lmkiln.runtime.fleet.scale import Scale
-from lmkiln.runtime.limits import CACHE_SHARE, checked_limits
+from lmkiln.runtime.limits import CACHE_SHARE, checked_limits, checked_speculation
 from lmkiln.runtime.server.logs import LOG_FORMATS, write_logs_as
 from lmkiln.version import __version__
 
@@ -51,6 +52,10 @@ def serve(
     target: Target = "auto",
     tp: Tp = None,
     kv_bits: KvBits = None,
+    adapters: Annotated[
+        _Words, Option(metavar="NAME=DIR", help="LoRA adapters, which a request picks by its model.")
+    ] = None,
+    speculate: Speculate = "auto",
     replicas: Annotated[
         int | None, Option(min=1, help="Copies of the model, run on Ray behind one port. SIGHUP rolls out MODEL anew.")
     ] = None,
@@ -111,8 +116,11 @@ def serve(
         log.warning("--allow-methods, --allow-headers and --allow-credentials have no effect without --allow-origins.")
     target, kv_bits = lmdeploy.target_for(device, target), lmdeploy.kv_bits_for(quant_policy, kv_bits)
     template = None if chat_template is None else TemplateOverride.read(chat_template)
+    names = tuple(dict.fromkeys(filter(None, model_name or ()))) or (model,)
+    folders, speculate = parse_adapters(adapters, names), checked_speculation(speculate)
     server = ServerOptions(
-        model_names=tuple(dict.fromkeys(filter(None, model_name or ()))) or (model,),
+        model_names=names,
+        adapter_names=tuple(folders),
         api_keys=_keys(api_keys),
         max_concurrent_requests=max_concurrent_requests,
         max_queued_requests=max_queued_requests,
@@ -144,7 +152,7 @@ def serve(
         if model_format is not None:
             lmdeploy.check_model_format(model_format, model, wanted)
         return Loading(
-            artifact=artifact_for(model, wanted),
+            artifact=artifact_for(model, wanted, folders),
             target=target,
             tp=tp,
             kv_bits=kv_bits,
@@ -155,6 +163,8 @@ def serve(
             template=template,
             device=device,
             dtype=options.dtype,
+            adapters=folders,
+            speculate=speculate,
         )
 
     scale = Scale(replicas or 1, max_replicas)

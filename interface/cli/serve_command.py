@@ -13,7 +13,15 @@ log = logging.getLogger(__name__)
 RENAMED = lmdeploy.RENAMED | vllm.RENAMED
 IGNORED = lmdeploy.IGNORED | vllm.IGNORED
 REFUSED = lmdeploy.REFUSED | vllm.REFUSED
-_LISTS = ("--api-keys", "--allow-origins", "--allow-methods", "--allow-headers", *lmdeploy.LISTS, *vllm.LISTS)
+_LISTS = (
+    "--api-keys",
+    "--adapters",
+    "--allow-origins",
+    "--allow-methods",
+    "--allow-headers",
+    *lmdeploy.LISTS,
+    *vllm.LISTS,
+)
 
 
 class ServeCommand(CompilingCommand):

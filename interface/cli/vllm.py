@@ -18,8 +18,9 @@ RENAMED = {
     "--max-num-seqs": "--max-batch-size",
     "--api-key": "--api-keys",
     "--uvicorn-log-level": "--log-level",
+    "--lora-modules": "--adapters",
 }
-LISTS = ("--served-model-name", "--api-key")
+LISTS = ("--served-model-name", "--api-key", "--lora-modules")
 SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -28,6 +29,9 @@ SHORT = {
 }
 IGNORED = {
     "--enable-auto-tool-choice": (0, "tools always work"),
+    "--enable-lora": (0, "--adapters is enough"),
+    "--max-loras": (1, "a step may hold every adapter"),
+    "--max-lora-rank": (1, "a compile makes room for the adapters that are named, or for its --lora-rank"),
     "--enable-chunked-prefill": (0, "prompts always go in chunks"),
     "--enable-prompt-tokens-details": (0, "usage always has them"),
     "--enable-expert-parallel": (0, "--tp is the only way to split a model"),
@@ -48,9 +52,7 @@ IGNORED = {
 }
 REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--pipeline-parallel-size": (("1",), "Use --tp."),
-    "--enable-lora": ((), "Use --adapter, which merges one into the model."),
-    "--lora-modules": ((), "Use --adapter, which merges one into the model."),
-    "--speculative-config": ((), "Leave it out: it changes only the speed."),
+    "--speculative-config": ((), "Use --speculate, and compile with --draft for a draft model."),
     "--rope-scaling": ((), "Set rope_scaling with --hf-overrides."),
     "--override-generation-config": ((), "Send the settings with each request."),
     "--seed": (("0",), "Send a seed with each request."),

@@ -42,6 +42,7 @@ class BuildState:
     tokenizer: Tokenizer | None
     manifest: Manifest  # as far as it is known
     probes: dict[int, list[Probe]] = field(default_factory=dict)  # by KV bits
+    draft: ir.Graph | None = None
 
     def update_manifest(self, **fields: Any) -> None:
         self.manifest = dataclasses.replace(self.manifest, **fields)

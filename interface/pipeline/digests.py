@@ -11,7 +11,9 @@ from pathlib import Path
 
 from lmkiln.artifacts.adapters import weight_file
 from lmkiln.artifacts.cache import cache_root
+from lmkiln.artifacts.hub import find_artifact
 from lmkiln.artifacts.plans import PlanKey
+from lmkiln.artifacts.reader import Artifact
 from lmkiln.compiler.backends.targets import backend_for
 from lmkiln.compiler.frontend.checkpoint.files import require_content, weight_files
 from lmkiln.compiler.frontend.checkpoint.hub import ModelFolder, find_adapter, find_model
@@ -35,14 +37,18 @@ def weights_digest(
     """A digest of all that decides the weights. It holds no time or path, so it is the same in every checkout."""
     settings = {name: getattr(options, name) for name in WEIGHT_SETTINGS if name not in _ONLY_IF_GIVEN}
     settings["calib"] = options.calib and options.calib.name
-    model, given = _model(source, options, _content), _given(options, adapter, _content)
+    model, given = (
+        _model(source, options, _content),
+        _given(dataclasses.replace(options, lora_rank=None), adapter, _content),
+    )
     return _digest(_code(_WEIGHT_CODE), versions(), model, settings, samples, *given)
 
 
 def plan_digest(key: PlanKey, options: CompileOptions) -> str:
     """A digest of the code, tools and settings that decide a plan."""
     tuned_on = local_gpu() if options.tune and key.plugins and is_local(key.arch) else None
-    return _digest(_code(_PLAN_CODE), versions(), options.dtype, key.act_bits, tuned_on, backend_for(key).tools(key))
+    settings = options.dtype, key.act_bits, key.lora_rank
+    return _digest(_code(_PLAN_CODE), versions(), settings, tuned_on, backend_for(key).tools(key))
 
 
 def cache_folder(model: str, options: CompileOptions) -> Path:
@@ -58,11 +64,15 @@ def cache_folder(model: str, options: CompileOptions) -> Path:
 
 
 def _given(options: CompileOptions, adapter: ModelFolder | None, identify: Callable[[Path], object]) -> list[object]:
-    """Those of the settings that count only if they are given. An adapter counts by its files."""
+    """Those of the settings that count only if they are given. An adapter and a draft count by their files."""
     settings = {name: getattr(options, name) for name in _ONLY_IF_GIVEN}
     if adapter:
         files = [*adapter.settings_files(), weight_file(adapter.path)]
         settings["adapter"] = adapter.name, adapter.revision or _identify_all(adapter.path, files, identify)
+    if options.draft and (artifact := find_artifact(options.draft, None)):
+        settings["draft"] = Artifact(artifact).digest
+    elif options.draft:
+        settings["draft"] = _model(find_model(options.draft, None), options, identify)
     return [setting for setting in settings.items() if setting[1]]
 
 

@@ -6,11 +6,13 @@ only time.
 """
 
 import threading
+from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from dataclasses import replace
 
 import onnx_ir as ir
 
+from lmkiln.artifacts.plans import AdapterSite
 from lmkiln.artifacts.prefetch import torch_threads
 from lmkiln.compiler.backends.base import LoweringJob
 from lmkiln.compiler.ir.stored import as_stored
@@ -31,17 +33,16 @@ class HeadStart:
         self._stopped.set()
         self.wait()
 
-    def begin(self, outline: ir.Graph, job: LoweringJob) -> None:
+    def begin(self, outline: ir.Graph, sites: Mapping[str, AdapterSite], job: LoweringJob) -> None:
         """Starts on a plan. An error is not reported from here, since the real lowering will meet it too."""
         if job.key.target == "cuda" and not job.tune:  # tuning needs the card to itself, and an engine is not cached
-            self._thread.submit(self._lower, as_stored(outline), replace(job, progress=self._check))
+            self._thread.submit(self._lower, as_stored(outline), sites, replace(job, progress=self._check))
 
     def wait(self) -> None:
         self._thread.shutdown()
 
-    def _lower(self, graph: ir.Graph, job: LoweringJob) -> None:
-        first_rank = lowering.split(lowering.specialise(graph, job.key), job.key.tp)[0]
-        lowering.lower(first_rank.graph, job)
+    def _lower(self, graph: ir.Graph, sites: Mapping[str, AdapterSite], job: LoweringJob) -> None:
+        lowering.lower(lowering.ranks_of(graph, job.key, sites)[0].graph, job)
 
     def _check(self, share: float) -> None:
         if self._stopped.is_set():

@@ -5,13 +5,14 @@ import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from lmkiln.artifacts.adapter_slots import BASIS_FILE
 from lmkiln.artifacts.manifest import PlanEntry
 from lmkiln.artifacts.mixture_probes import MIXTURE_PROBES_FILE
 from lmkiln.artifacts.plans import PlanKey
 from lmkiln.artifacts.probes import PROBES_FILE, TOWER_PROBES_FILE, decode_probes
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.artifacts.sharding import shard_plan_file
-from lmkiln.artifacts.writer import TOWER_GRAPH_FILE
+from lmkiln.artifacts.writer import DRAFT_GRAPH_FILE, TOWER_GRAPH_FILE
 from lmkiln.compiler.ir.evaluator import Progress
 from lmkiln.compiler.ir.graph import inputs_of
 from lmkiln.compiler.ir.stored import stored_graph
@@ -85,6 +86,7 @@ class ReusedWeights:
             tokenizer,
             dataclasses.replace(manifest, plans=tuple(kept), kv_quality=kv_quality, act_quality=act_quality),
             {bits: decode_probes(artifact.read(PROBES_FILE), bits) for bits in kept_bits},
+            stored_graph(artifact, DRAFT_GRAPH_FILE) if DRAFT_GRAPH_FILE in manifest.files else None,
         )
 
     def disk_bytes(self) -> int:
@@ -102,12 +104,14 @@ class ReusedWeights:
 
 
 def _place(key: PlanKey) -> object:
-    """The key less its activations' types. An artifact has one plan for each, since a load cannot choose those."""
+    """What a load can choose of a key. An artifact has one plan for each."""
     return key.kind, key.arch, key.tp, key.kv_bits
 
 
 def _files_of(artifact: Artifact, plans: Collection[PlanEntry]) -> set[str]:
     keys = [plan.key for plan in plans]
     prefixes = [prefix for key in keys for prefix in (key.path(""), key.tower_path(""), shard_plan_file(key.tp))]
+    prefixes += [shard_plan_file(key.tp, draft=True) for key in keys]
+    prefixes += [BASIS_FILE for key in keys if key.lora_rank]
     prefixes += [PROBES_FILE, TOWER_PROBES_FILE, MIXTURE_PROBES_FILE] if plans else []
     return {name for name in artifact.manifest.files if name.startswith(tuple(prefixes))}

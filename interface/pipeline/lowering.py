@@ -1,16 +1,16 @@
 """From the stored graph to each plan's files: the remaining passes, in order, and then a backend."""
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import onnx_ir as ir
 
 from lmkiln.artifacts import serde
-from lmkiln.artifacts.manifest import PlanEntry
-from lmkiln.artifacts.plans import PLAN_FILE, PlanKey
-from lmkiln.artifacts.probes import Deviation, MixtureDeviation
-from lmkiln.artifacts.sharding import RankShard, ShardPlan, shard_plan_file
+from lmkiln.artifacts.plans import A_FACTORS, B_FACTORS, DRAFT_FOLDER, PLAN_FILE, AdapterSite, PlanKey
+from lmkiln.artifacts.probes import Deviation
+from lmkiln.artifacts.sharding import RankShard, ShardPlan, Slice, shard_plan_file
 from lmkiln.artifacts.writer import ArtifactWriter
 from lmkiln.compiler.backends.base import Lowered, LoweringJob
 from lmkiln.compiler.backends.targets import backend_for, check_features
@@ -20,6 +20,7 @@ from lmkiln.compiler.ir.linears import linears_of
 from lmkiln.compiler.ir.ops import Attention, DeltaNet
 from lmkiln.compiler.mixture_probes import mixtures_of
 from lmkiln.errors import UsageError
+from lmkiln.passes.adapters import admit_adapters
 from lmkiln.passes.fusion import fuse
 from lmkiln.passes.logit_rows import gather_early
 from lmkiln.passes.quantise.activations import quantise_activations
@@ -34,6 +35,11 @@ def specialise(graph: ir.Graph, key: PlanKey) -> ir.Graph:
     """The unpartitioned decoder with the plan's KV and activation precision. Probe tolerances are measured on it."""
     graph = graph if backend_for(key).has_fp8(key) else weight_only(graph)
     return quantise_cache(quantise_activations(graph, key.act_bits), key.kv_bits)
+
+
+def ranks_of(graph: ir.Graph, key: PlanKey, sites: Mapping[str, AdapterSite]) -> list[RankGraph]:
+    graph = specialise(graph, key)
+    return split(admit_adapters(graph, sites, key.lora_rank) if sites and key.lora_rank else graph, key.tp)
 
 
 def split(graph: ir.Graph, degree: int) -> list[RankGraph]:
@@ -70,16 +76,17 @@ def check_plans(graph: ir.Graph, keys: Sequence[PlanKey], tower: ir.Graph | None
 
 
 def build_plan(
-    graph: ir.Graph,
-    job: LoweringJob,
-    tolerance: Deviation,
-    writer: ArtifactWriter,
-    mixture_tolerance: MixtureDeviation | None = None,
-) -> PlanEntry:
+    graph: ir.Graph, job: LoweringJob, writer: ArtifactWriter, sites: Mapping[str, AdapterSite], **fields: Any
+) -> Lowered:
+    """Writes every rank's files of a decoder or a draft. `fields` are the plan's own that no backend knows.
+
+    Returns the first rank's lowering, with what any of them requires.
+    """
     key, embeds_weights = job.key, backend_for(job.key).embeds_weights
-    ranks = split(specialise(graph, key), key.tp)
+    is_draft, sites = graph.name == graphs.DRAFT_GRAPH, sites if key.lora_rank else {}
+    ranks = ranks_of(graph, key, sites)
     if ranks[0].shard.cuts:
-        _write_shard_plan(ShardPlan(tuple(rank.shard for rank in ranks)), writer)
+        _write_shard_plan(ShardPlan(tuple(rank.shard for rank in ranks)), shard_plan_file(key.tp, is_draft), writer)
 
     # Ranks of one kind share a lowering.
     kinds = [index if embeds_weights else _outline(rank.graph) for index, rank in enumerate(ranks)]
@@ -88,15 +95,14 @@ def build_plan(
         if kind not in lowered:
             progress = part_of(job.progress, len(lowered), len(set(kinds)))
             lowered[kind] = lower(rank.graph, replace(job, progress=progress))
-        plan = replace(lowered[kind].plan, mixture_tolerance=mixture_tolerance)
-        for name, content in {PLAN_FILE: serde.encode(plan), **lowered[kind].files}.items():
+        plan = replace(lowered[kind].plan, adapter_sites=_as_cut(sites, rank), **fields)
+        for file, content in {PLAN_FILE: serde.encode(plan), **lowered[kind].files}.items():
+            name = DRAFT_FOLDER * is_draft + file
             if not writer.holds(key.find(name, index, writer.files), content):
                 writer.add(key.path(name, index), content)
         if embeds_weights:  # they are large, and no other rank has a use for them
             lowered[kind].files.clear()
-    requires = {feature for each in lowered.values() for feature in each.requires}
-    first = lowered[kinds[0]]
-    return PlanEntry(key, first.ops, tolerance, first.built_with, requires=tuple(sorted(requires)))
+    return lowered[kinds[0]].also_requiring(feature for each in lowered.values() for feature in each.requires)
 
 
 def build_tower(tower: ir.Graph, job: LoweringJob, tolerance: Deviation, writer: ArtifactWriter) -> set[str]:
@@ -108,8 +114,14 @@ def build_tower(tower: ir.Graph, job: LoweringJob, tolerance: Deviation, writer:
     return lowered.requires
 
 
-def _write_shard_plan(shards: ShardPlan, writer: ArtifactWriter) -> None:
-    name = shard_plan_file(len(shards.ranks))
+def _as_cut(sites: Mapping[str, AdapterSite], rank: RankGraph) -> dict[str, AdapterSite]:
+    def cuts(name: str) -> dict[str, Slice]:
+        return {end: cut for end in (A_FACTORS, B_FACTORS) if (cut := rank.input_cuts.get(name + end))}
+
+    return {name: replace(site, cuts=cuts(name)) for name, site in sites.items()}
+
+
+def _write_shard_plan(shards: ShardPlan, name: str, writer: ArtifactWriter) -> None:
     if name not in writer.files:
         writer.add(name, serde.encode(shards))
     elif serde.decode(ShardPlan, writer.read(name), name) != shards:

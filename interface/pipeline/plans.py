@@ -1,15 +1,19 @@
 """The stages that build plans for an artifact's weights. They need no checkpoint."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx_ir as ir
 import safetensors.torch
 import torch
 
+from lmkiln.artifacts.adapter_slots import ADAPTER_PROBES_FILE, BASIS_FILE
+from lmkiln.artifacts.manifest import PlanEntry
 from lmkiln.artifacts.mixture_probes import MIXTURE_PROBES_FILE, decode_mixture_probes, encode_mixture_probes
-from lmkiln.artifacts.plans import PlanKey
+from lmkiln.artifacts.plans import PREVIOUS_STATES, PlanKey
 from lmkiln.artifacts.probes import (
     PROBES_FILE,
     TOWER_PROBES_FILE,
@@ -18,8 +22,15 @@ from lmkiln.artifacts.probes import (
     TowerProbes,
     encode_probes,
 )
-from lmkiln.compiler.backends.base import LoweringJob
-from lmkiln.compiler.backends.targets import backend_for, check_tunable, plan_keys, with_fastest_products
+from lmkiln.compiler.backends.base import Lowered, LoweringJob
+from lmkiln.compiler.backends.targets import (
+    DRAFTS,
+    backend_for,
+    check_tunable,
+    has_feature,
+    plan_keys,
+    with_fastest_products,
+)
 from lmkiln.compiler.frontend.models.internvl.tower import embedding_of
 from lmkiln.compiler.ir.evaluator import Float16Overflow, Progress, part_of
 from lmkiln.compiler.ir.graph import inputs_of, weight_of
@@ -27,11 +38,14 @@ from lmkiln.compiler.mixture_probes import make_mixture_probes, mixture_toleranc
 from lmkiln.compiler.probes import PROBE_LENGTHS, make_probes, make_tower_probes
 from lmkiln.errors import UsageError
 from lmkiln.options import CompileOptions
+from lmkiln.passes.adapters import admit_adapters
+from lmkiln.passes.hidden_states import expose_hidden_states
 from lmkiln.passes.quantise.activations import has_four_bit_weights, quantise_activations
 from lmkiln.passes.quantise.kv_cache import quantise_cache
 from lmkiln.passes.quantise.metrics import measure_quality
 from lmkiln.passes.quantise.weight_only import weight_only
 from lmkiln.pipeline import lowering, overflow, resources
+from lmkiln.pipeline.adapter_sites import encode_basis, find_sites
 from lmkiln.pipeline.context import BuildContext, BuildState
 from lmkiln.pipeline.digests import plan_digest
 
@@ -52,6 +66,7 @@ def keys_for(options: CompileOptions, checkpoint_dtype: str) -> list[PlanKey]:
         checkpoint_dtype,
         options.no_plugins,
         options.act_bits or 16,
+        options.lora_rank or 0,
     )
     if options.tune:
         check_tunable(keys)
@@ -61,7 +76,7 @@ def keys_for(options: CompileOptions, checkpoint_dtype: str) -> list[PlanKey]:
 class PlanBuilder:
     """Records probes and builds the plans. Construction refuses what cannot be built, before the long work.
 
-    `outline` has the shapes that the graph will have once it is quantised.
+    `outline` has the shapes that the graph will have once it is quantised. `config` gives the decoder's.
     """
 
     def __init__(
@@ -71,9 +86,12 @@ class PlanBuilder:
         keys: Sequence[PlanKey],
         options: CompileOptions,
         build: BuildContext,
+        config: Callable[[], dict[str, Any]],
     ) -> None:
         self.state, self.keys, self._options, self._build = state, list(keys), options, build
         self._outline = outline
+        self._sites = find_sites(outline, config()) if any(key.lora_rank for key in keys) else {}
+        self._adapter_probes: dict[PlanKey, tuple[bytes, Deviation]] = {}
         self._tower_tolerances: dict[str, Deviation] = {}  # by dtype
         self._tower_requires: dict[str, set[str]] = {}  # by the tower's folder
         self._tolerances: dict[PlanKey, Deviation] = {}
@@ -86,6 +104,8 @@ class PlanBuilder:
                 "checkpoint. 8-bit weights decide their own activations."
             )
         lowering.check_plans(outline, keys, state.tower)
+        if state.draft is not None:
+            lowering.check_plans(state.draft, [key for key in keys if has_feature(key, DRAFTS)])
 
         manifest, low = state.manifest, sorted({key.kv_bits for key in keys} - {16}, reverse=True)
         measurable = not manifest.source.random_weights
@@ -107,7 +127,7 @@ class PlanBuilder:
     def start_kernels(self) -> None:
         """Has the first plan's kernels compiled in the background, during the stages that come before it."""
         if self.keys:
-            self._build.head_start.begin(self._outline, self._job(self.keys[0], lambda share: None))
+            self._build.head_start.begin(self._outline, self._sites, self._job(self.keys[0], lambda share: None))
 
     def measure_precisions(self, progress: Progress) -> None:
         """Measures what each planned precision of the cache or the activations costs, against 16 bits."""
@@ -146,12 +166,26 @@ class PlanBuilder:
         self._build.head_start.wait()
         for done, key in enumerate(self.keys):
             job = self._job(key, part_of(progress, done, len(self.keys)))
-            entry = lowering.build_plan(
-                self.state.graph, job, self._tolerances[key], self._build.writer, self._mixture_tolerances.get(key)
-            )
-            requires = tuple(sorted({*entry.requires, *self._tower_requires.get(key.tower_path(""), ())}))
-            entry = dataclasses.replace(entry, inputs=plan_digest(key, self._options), requires=requires)
+            lowered = self._build_plan(job)
+            requires = tuple(sorted(lowered.requires | self._tower_requires.get(key.tower_path(""), set())))
+            digest = plan_digest(key, self._options)
+            entry = PlanEntry(key, lowered.ops, self._tolerances[key], lowered.built_with, digest, requires)
             self.state.update_manifest(plans=(*self.state.manifest.plans, entry))
+
+    def _build_plan(self, job: LoweringJob) -> Lowered:
+        key, writer, graph = job.key, self._build.writer, self.state.graph
+        tolerances: dict[str, Any] = {"mixture_tolerance": self._mixture_tolerances.get(key)}
+        if key.lora_rank:
+            probes, adapter_tolerance = self._adapter_probes[key]
+            writer.add(key.path(ADAPTER_PROBES_FILE), probes)
+            tolerances |= {"adapter_tolerance": adapter_tolerance}
+        if (draft := self.state.draft) is None or not has_feature(key, DRAFTS):
+            return lowering.build_plan(graph, job, writer, self._sites, **tolerances)
+        if any(value.name == PREVIOUS_STATES for value in draft.inputs):
+            graph, draft = map(expose_hidden_states, (graph, draft))
+        main_job, draft_job = (dataclasses.replace(job, progress=part_of(job.progress, half, 2)) for half in (0, 1))
+        lowered = lowering.build_plan(graph, main_job, writer, self._sites, **tolerances)
+        return lowered.also_requiring(lowering.build_plan(draft, draft_job, writer, {}).requires)
 
     def _job(self, key: PlanKey, progress: Progress) -> LoweringJob:
         context = self.state.manifest.dimensions.context
@@ -170,6 +204,25 @@ class PlanBuilder:
         self._build.writer.add(PROBES_FILE, encode_probes(probes | earlier))
         if mixtures_of(graph):
             self._record_mixture_probes(planned)
+        if self._sites:
+            self._record_adapter_probes(exact, planned, sequences[-1])
+
+    def _record_adapter_probes(
+        self, exact: dict[int, ir.Graph], planned: dict[PlanKey, ir.Graph], token_ids: list[int]
+    ) -> None:
+        writer = self._build.writer
+        writer.add(BASIS_FILE, encode_basis(self.state.graph, self._sites, writer.files, writer.read))
+        for rank in {key.lora_rank for key in planned} - {0}:
+            adapted = functools.partial(admit_adapters, sites=self._sites, rank=rank)
+            probes, tolerances = make_probes(
+                {bits: adapted(graph) for bits, graph in exact.items()},
+                {key: adapted(graph) for key, graph in planned.items() if key.lora_rank == rank},
+                [token_ids],
+                self._build.device,
+                lambda share: None,
+            )
+            for key, tolerance in tolerances.items():
+                self._adapter_probes[key] = encode_probes({key.kv_bits: probes[key.kv_bits]}), tolerance
 
     def _record_mixture_probes(self, planned: dict[PlanKey, ir.Graph]) -> None:
         writer, device = self._build.writer, self._build.device

@@ -1,6 +1,7 @@
 """The stages of a compile, in order. `lowering.py` lists the passes that then make each plan."""
 
 import errno
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,11 +15,12 @@ from lmkiln.artifacts.manifest import FORMAT_VERSION, PlanEntry
 from lmkiln.artifacts.plans import PlanKey
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.artifacts.writer import ArtifactWriter
-from lmkiln.compiler.backends.targets import check_features
+from lmkiln.compiler.backends.targets import DRAFTS, check_features, require_features
 from lmkiln.errors import UsageError
 from lmkiln.options import WEIGHT_SETTINGS, CompileOptions
 from lmkiln.passes.quantise.distributed import CalibrationGroup, init_distributed
 from lmkiln.pipeline import incremental, resources
+from lmkiln.pipeline.adapter_sites import recorded_config
 from lmkiln.pipeline.context import BuildContext, Stage
 from lmkiln.pipeline.head_start import HeadStart
 from lmkiln.pipeline.plans import PlanBuilder, keys_for
@@ -93,6 +95,7 @@ class _Planner:
         keys = keys_for(options, spec.source.config.dtype)
         decoder = spec.source.decoder  # which tells before the weights are downloaded
         check_features(keys, [layer.attention for layer in decoder.layers], decoder.has_experts)
+        require_features(keys, [DRAFTS] * bool(options.draft))
         if options.force or (earlier := incremental.with_the_same_weights(output, spec)) is None:
             return self._from_checkpoint(spec, keys)
         if incremental.stale_keys(earlier, keys, options) or incremental.kept_plans(earlier, keys):
@@ -113,7 +116,9 @@ class _Planner:
 
     def _from_checkpoint(self, spec: WeightSpec, keys: Sequence[PlanKey]) -> _Work:
         weights = WeightBuilder(spec, self.build)
-        plans = PlanBuilder(weights.state, weights.outline, keys, self.options, self.build)
+        plans = PlanBuilder(
+            weights.state, weights.outline, keys, self.options, self.build, lambda: spec.source.decoder_json
+        )
         resources.require_disk(weights.disk_bytes() + plans.disk_bytes(), self.build.output)
         quantising_cost = 2 * weights.tokens + 5_000 if weights.tokens else 300
         real, quantiser = not self.options.random_weights, weights.quantisation.quantiser
@@ -131,7 +136,8 @@ class _Planner:
 
     def _from_artifact(self, artifact: Artifact, kept: Sequence[PlanEntry], keys: Sequence[PlanKey]) -> _Work:
         weights = incremental.ReusedWeights(artifact, kept, self.build)
-        plans = PlanBuilder(weights.state, weights.state.graph, keys, self.options, self.build)
+        config = functools.partial(recorded_config, artifact)
+        plans = PlanBuilder(weights.state, weights.state.graph, keys, self.options, self.build, config)
         resources.require_disk(weights.disk_bytes() + plans.disk_bytes(), self.build.output)
         return _Work([Stage("Taking the weights", weights.carry_over, 50)], plans)
 

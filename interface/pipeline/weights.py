@@ -3,8 +3,10 @@
 import functools
 import json
 import logging
+from collections import ChainMap
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import onnx_ir as ir
 import safetensors.torch
@@ -12,10 +14,11 @@ import safetensors.torch
 from lmkiln.artifacts import serde
 from lmkiln.artifacts.folds import FOLDS, FOLDS_FILE
 from lmkiln.artifacts.images import VISION_FILE
-from lmkiln.artifacts.manifest import Comparison, Dimensions, Manifest, Source
+from lmkiln.artifacts.manifest import MTP, Comparison, Dimensions, Manifest, Source
 from lmkiln.artifacts.text import TEXT_FILE, TOKENIZER_FILE
-from lmkiln.artifacts.writer import GRAPH_FILE, SOURCE_CONFIG_FILE, TOWER_GRAPH_FILE
+from lmkiln.artifacts.writer import DRAFT_GRAPH_FILE, GRAPH_FILE, SOURCE_CONFIG_FILE, TOWER_GRAPH_FILE, Location
 from lmkiln.calibration_data import corpus
+from lmkiln.compiler.frontend.models.mtp import HAS_MTP, build_mtp
 from lmkiln.compiler.ir import graph as graphs
 from lmkiln.compiler.ir.evaluator import Progress
 from lmkiln.compiler.ir.stored import parse, pending_weights, serialise
@@ -25,7 +28,7 @@ from lmkiln.errors import UsageError
 from lmkiln.options import CompileOptions
 from lmkiln.passes.quantise.distributed import CalibrationGroup
 from lmkiln.passes.quantise.metrics import measure_quality
-from lmkiln.pipeline import digests, resources
+from lmkiln.pipeline import digests, drafts, resources
 from lmkiln.pipeline.context import BuildContext, BuildState
 from lmkiln.pipeline.quantise import Quantisation, calibration_samples, count_parameters, journal_for, journalled_bytes
 from lmkiln.source import SourceModel, within_vocabulary
@@ -73,14 +76,20 @@ class WeightBuilder:
 
     def __init__(self, spec: WeightSpec, build: BuildContext) -> None:
         self._spec, self._build = spec, build
+        self._locations: dict[str, Location] = {}  # of the weights that were last stored
         source, random_weights = spec.source, spec.options.random_weights
+        named = spec.options.draft
+        draft = drafts.draft_model(named, source, random_weights, build.device) if named else None
         self.quantisation = spec.quantisation()
+        self._has_mtp = not (named or random_weights) and drafts.has_mtp(source, self.quantisation.graph)
+        self.quantisation.graph.meta[HAS_MTP] = self._has_mtp
         self.outline = self.quantisation.outline()
         self.tokens = sum(map(len, self.quantisation.samples))
         tower = source.tower(random_weights, build.device) if source.vision else None
         if tower is not None:
             graphs.check(tower, "the frontend")
         self.state = BuildState(self.quantisation.graph, tower, source.tokenizer, self._manifest(tower))
+        self.state.draft = self._mtp(self.outline) if self._has_mtp else draft
         self._probe = self.state.sequences(PROBE_LENGTHS)[0]
         measurable = self.quantisation.quantiser and source.tokenizer and not random_weights
         self.held_out = self._evaluation_sequences() if measurable else []
@@ -100,9 +109,8 @@ class WeightBuilder:
         made = resources.stored_bytes(
             v for name, v in weights.items() if name not in self.quantisation.graph.initializers
         )
-        stored = resources.stored_bytes(
-            [*weights.values(), *(tower.initializers.values() if tower is not None else ())]
-        )
+        others = (graph.initializers for graph in (tower, self.state.draft) if graph is not None)
+        stored = resources.stored_bytes(ChainMap(weights, *others).values())
         if self._spec.options.refine:  # which journals them again, and gives up its spill before any are written
             spilled = resources.spilled_bytes(self.quantisation.graph, self.tokens // self._spec.ranks.count)
             stored, made = max(stored, spilled), 2 * made
@@ -144,6 +152,10 @@ class WeightBuilder:
         writer.add(SOURCE_CONFIG_FILE, json.dumps(source.decoder_json, indent=2).encode())
         if source.tokenizer_json is not None:
             writer.add(TOKENIZER_FILE, source.tokenizer_json)
+        if state.draft is not None:
+            draft = self._mtp(state.graph) if self._has_mtp else state.draft
+            draft.name = graphs.DRAFT_GRAPH
+            state.draft = self._store(draft, DRAFT_GRAPH_FILE, stem="draft-")
         if source.vision and state.tower is not None:
             state.tower = self._store(state.tower, TOWER_GRAPH_FILE, stem="vision-")
             writer.add(VISION_FILE, serde.encode(source.vision.config, indent=2))
@@ -154,9 +166,14 @@ class WeightBuilder:
         Its weights then come from the shards, and are not unpacked from the checkpoint again.
         """
         writer, threads = self._build.writer, resources.shards_at_once(self._build.device)
-        locations = writer.add_weights(pending_weights(graph), stem, threads)
+        shared = self._locations if file == DRAFT_GRAPH_FILE else {}  # an MTP layer's embedding and head
+        pending = [weight for weight in pending_weights(graph) if weight.name not in shared]
+        locations = self._locations = shared | writer.add_weights(pending, stem, threads)
         writer.add(file, serialised := serialise(graph, locations))
         return parse(serialised, lambda name: read_tensor(writer.folder / locations[name].file, name))
+
+    def _mtp(self, decoder: ir.Graph) -> ir.Graph:
+        return build_mtp(self._spec.source.config, self._spec.source.stored_checkpoint(), decoder)
 
     def _evaluation_sequences(self) -> list[list[int]]:
         source = self._spec.source
@@ -166,12 +183,13 @@ class WeightBuilder:
     def _manifest(self, tower: ir.Graph | None) -> Manifest:
         folder, config, options = self._spec.source.folder, self._spec.source.config, self._spec.options
         parameters = count_parameters(self.quantisation.graph) + (0 if tower is None else count_parameters(tower))
+        drafter = MTP if self._has_mtp else options.draft and Path(options.draft).name
         return Manifest(
             source=Source(folder.name, folder.revision, config.family, options.random_weights, config.dtype),
             dimensions=Dimensions(
                 parameters, len(config.decoder.layers), config.decoder.vocabulary, self._spec.context
             ),
-            settings=self.quantisation.settings(),
+            settings=self.quantisation.settings() | ({"draft": drafter} if drafter else {}),
             versions=digests.versions(),
             comparisons=(Comparison("decoder", ran=False, reason="its weights are random"),),  # or `compare` says
             quality=None,

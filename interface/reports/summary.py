@@ -64,6 +64,8 @@ def facts(artifact: Artifact) -> list[tuple[str, str]]:
     ]
     if adapter := manifest.settings.get("adapter"):
         rows.append(("Adapter", "@".join(filter(None, (adapter["name"], adapter["revision"]))) + ", merged"))
+    if draft := manifest.settings.get("draft"):
+        rows.append(("Draft", draft))
     if kept := manifest.settings.get("kept_in_float"):
         others = len(kept) - _MOST_NAMES
         rows.append(("In float", ", ".join(kept[:_MOST_NAMES]) + (f" and {others} more" if others > 0 else "")))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from lmkiln.artifacts.weight_names import decoder_name
 from lmkiln.compiler.frontend.checkpoint.importers import (
     Fp8BlockImporter,
     GroupedImporter,
@@ -21,7 +22,6 @@ from lmkiln.compiler.frontend.checkpoint.importers import (
 from lmkiln.compiler.frontend.checkpoint.loader import StoredCheckpoint
 from lmkiln.compiler.frontend.checkpoint.packings import AwqPacking, GptqPacking, SignedBytes
 from lmkiln.compiler.frontend.models.internvl.names import MAKERS, TRANSFORMERS
-from lmkiln.compiler.frontend.models.multimodal import decoder_name
 
 Weights = dict[str, Callable[[], Tensor]]  # by name, each read when it is called
 

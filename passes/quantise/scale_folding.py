@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.artifacts.folds import INPUT_SCALES, OUTPUT_SCALES
+from lmkiln.compiler.frontend.models.mtp import HAS_MTP
 from lmkiln.compiler.ir.graph import inputs_of, name_of, nodes_of, op_of, shape_of, sole_producer
 from lmkiln.compiler.ir.ops.attention import Attention
 from lmkiln.compiler.ir.ops.basic import GLU, Gather
@@ -58,6 +59,8 @@ def find_fold(linear: ir.Node) -> ScaleFold | None:
     width = shape_of(x)[1]
     channels = torch.arange(width)
     if wanted := sole_producer(x, Gather):  # the head sees only some rows of its norm
+        if linear.graph is not None and linear.graph.meta.get(HAS_MTP):
+            return None
         x = inputs_of(wanted)[0]
     if norm := sole_producer(x, RMSNorm):
         [length] = shape_of(inputs_of(norm)[1])

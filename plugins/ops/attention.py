@@ -1,9 +1,10 @@
-"""Paged attention straight from the QKV projection: one kernel for decoding sequences, and two for prefill chunks."""
+"""Paged attention straight from the QKV projection: split-KV for decoding and verifying, and flash for prefill."""
 
 import math
 from dataclasses import replace
 
 from lmkiln.artifacts.attention import SMALLEST_STEP, AttentionSpec, mixing_run
+from lmkiln.artifacts.plans import VERIFIED_TOKENS
 from lmkiln.artifacts.programs.cuda import (
     COUNTER_BYTES,
     COUNTERS,
@@ -25,6 +26,7 @@ MAX_HEAD_DIM = 512
 
 _TILE = 16  # rows of a tensor-core tile, and keys of a decode slice
 _FEW_SEQUENCES = 8
+VERIFY = (4, 3, 2)
 _PAGING = ("qkv", "cache", "positions", "query_starts", "page_table")
 
 
@@ -41,20 +43,27 @@ def cached_width(spec: AttentionSpec) -> int:
 def attention(kernels: KernelSet, spec: AttentionSpec, table_window: int = 0) -> Routine:
     """With a `table_window`, its page table is the `WINDOW_TABLE` of a plan that has that window."""
     table, config = _PAGING.index("page_table"), _config(spec) | {"TABLE_WINDOW": table_window}
-    decode, prefill = _decode_variants(kernels, spec, config), _prefill_launches(kernels, spec, config)
-    mixed = replace(decode[-1], launches=(*prefill, *decode[-1].launches), decode_only=False)
+    # `wgmma` reads heads in boxes of 64 columns, and the registers hold no more than two.
+    prefill = _wgmma_prefill if kernels.architecture.has_wgmma and spec.head_dim in (64, 128) else _mma_prefill
+    store = () if spec.shared_kv else (_cache_store(kernels, spec, config),)
+    decode, [verify] = (_split_kv(kernels, spec, config, queries) for queries in (1, VERIFIED_TOKENS))
+    verify = replace(verify, launches=(*store, *verify.launches), decode_only=False, verify_only=True)
+    launches = (*store, prefill(kernels, spec, config), *decode[-1].launches)
     return Routine(
-        inputs=(*_PAGING, *(weight for weight in (*_gains(spec), _sinks(spec)) if weight != NULL)),
+        inputs=(*_PAGING, *(name for name in (_axes(spec), *_gains(spec), _sinks(spec)) if name != NULL)),
         outputs={"out": spec.heads * spec.head_dim},
         sizes={ROWS: (0, 0), SEQUENCES: (table, 0), TABLE_WIDTH: (table, 1)},
-        variants=(*decode, mixed),
+        variants=(*decode, verify, replace(decode[-1], launches=launches, decode_only=False)),
     )
 
 
-def _decode_variants(kernels: KernelSet, spec: AttentionSpec, config: Constants) -> list[Variant]:
-    """Split-KV, with splits enough to fill every SM. The last variant takes any number of sequences."""
-    head_blocks = spec.kv_heads * math.ceil(spec.group / _tile_rows(spec))
-    partial_bytes = min(spec.group, _tile_rows(spec)) * 4 * (spec.head_dim + 4)
+def _split_kv(kernels: KernelSet, spec: AttentionSpec, config: Constants, queries: int) -> list[Variant]:
+    """For up to that many tokens in each sequence, with splits enough to fill every SM.
+
+    The last variant takes any number of sequences.
+    """
+    head_blocks = spec.kv_heads * math.ceil(queries * spec.group / _tile_rows(spec))
+    partial_bytes = min(queries * spec.group, _tile_rows(spec)) * 4 * (spec.head_dim + 4)
 
     def shared_bytes(warps: int, stages: int) -> int:
         pipeline = max(stages * _shared_rows(spec, 2 * _TILE), partial_bytes)
@@ -66,29 +75,22 @@ def _decode_variants(kernels: KernelSet, spec: AttentionSpec, config: Constants)
         assert partials // 2 <= COUNTERS
         launch = kernels.launch(
             "attention/attention_decode.cuh",
-            dict(config, WARPS=warps, STAGES=stages, SPLITS=splits),
+            dict(config, WARPS=warps, STAGES=stages, SPLITS=splits, QUERIES=queries),
             [head_blocks, Extent(splits, {SEQUENCES: 1})],
             32 * warps,
-            [*_PAGING, *_gains(spec), "out", WORKSPACE, SEQUENCES, TABLE_WIDTH, _sinks(spec)],
+            [*_PAGING, *_gains(spec), "out", WORKSPACE, SEQUENCES, TABLE_WIDTH, _sinks(spec), _axes(spec)],
             shared_bytes(warps, stages),
         )
         return Variant((launch,), max_rows, decode_only=True, workspace_bytes=COUNTER_BYTES + partials * partial_bytes)
 
     limit = kernels.architecture.shared_bytes
-    if spec.kv_bits < 16 and 2 * shared_bytes(8, 2) <= limit:  # unpacking makes each warp slower
+    if queries == 1 and spec.kv_bits < 16 and 2 * shared_bytes(8, 2) <= limit:  # unpacking makes each warp slower
         return [variant(8, 2, 2)]
     if 2 * shared_bytes(4, 3) <= limit:
         # A short step gains more from blocks small enough to start beside the QKV GEMM than from a deep pipeline.
-        return [variant(4, 2, 3, _FEW_SEQUENCES), variant(4, 3, 2)]
+        return [variant(4, 2, 3, _FEW_SEQUENCES), variant(4, 3, 2)] if queries == 1 else [variant(*VERIFY)]
     warps, stages = next(choice for choice in [(4, 2), (4, 1), (2, 1), (1, 1)] if shared_bytes(*choice) <= limit)
     return [variant(warps, stages, 2)]
-
-
-def _prefill_launches(kernels: KernelSet, spec: AttentionSpec, config: Constants) -> list[Launch]:
-    # `wgmma` reads heads in boxes of 64 columns, and the registers hold no more than two.
-    prefill = _wgmma_prefill if kernels.architecture.has_wgmma and spec.head_dim in (64, 128) else _mma_prefill
-    attend = prefill(kernels, spec, config)
-    return [attend] if spec.shared_kv else [_cache_store(kernels, spec, config), attend]
 
 
 def _cache_store(kernels: KernelSet, spec: AttentionSpec, config: Constants) -> Launch:
@@ -98,7 +100,7 @@ def _cache_store(kernels: KernelSet, spec: AttentionSpec, config: Constants) -> 
         dict(config, WARPS=warps),
         [EACH_ROW],
         32 * warps,
-        [*_PAGING, _gains(spec)[1], SEQUENCES, TABLE_WIDTH],
+        [*_PAGING, _gains(spec)[1], SEQUENCES, TABLE_WIDTH, _axes(spec)],
         blocks_per_sm=2 if spec.window else None,  # unbounded, ptxas spills a window's offsets to stay at 32 registers
     )
 
@@ -146,7 +148,7 @@ def _prefill_grid(spec: AttentionSpec, block_rows: int) -> list[Extent | int]:
 
 
 def _prefill_arguments(spec: AttentionSpec) -> list[str]:
-    return [*_PAGING, _gains(spec)[0], "out", SEQUENCES, TABLE_WIDTH, _sinks(spec)]
+    return [*_PAGING, _gains(spec)[0], "out", SEQUENCES, TABLE_WIDTH, _sinks(spec), _axes(spec)]
 
 
 def _gains(spec: AttentionSpec) -> tuple[str, str]:
@@ -155,6 +157,10 @@ def _gains(spec: AttentionSpec) -> tuple[str, str]:
 
 def _sinks(spec: AttentionSpec) -> str:
     return "sinks" if spec.sinks else NULL
+
+
+def _axes(spec: AttentionSpec) -> str:
+    return "axis_positions" if spec.rotary_axes else NULL
 
 
 def _tile_rows(spec: AttentionSpec) -> int:
@@ -189,6 +195,8 @@ def _config(spec: AttentionSpec) -> dict[str, Constant]:
         "TILE_ROWS": _tile_rows(spec),
         "PAGE": PAGE_SIZE,
         "frequency": (*spec.frequencies, *[0.0] * unrotated),
+        "MULTI_AXIS": bool(spec.rotary_axes),
+        "axis": (*map(float, spec.rotary_axes), *[0.0] * unrotated) if spec.rotary_axes else (0.0,),
         "ROTARY_COLUMNS": len(spec.frequencies),
         "ROTARY_SCALE": float(spec.rotary_scale),
         "WINDOW": spec.window,

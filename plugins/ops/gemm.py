@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from lmkiln.artifacts.formats.int4 import Int4
@@ -11,7 +11,7 @@ from lmkiln.artifacts.programs.cuda import MAX_ROWS, ROWS, Routine, Variant, scr
 from lmkiln.plugins.cuda.architectures import Architecture
 from lmkiln.plugins.cuda.codegen import KernelSet
 from lmkiln.plugins.ops.elementwise import quantise_rows
-from lmkiln.plugins.ops.gemm_configs import GemmConfig, GemmShape, MmaConfig, WgmmaConfig
+from lmkiln.plugins.ops.gemm_configs import GemmConfig, GemmConfigs, GemmShape, MmaConfig, WgmmaConfig
 
 _ROW_LIMITS = (1, 4, 8, 16, 32, 64, 128, 256, 512)
 # `wgmma` takes any multiple of 8 rows, so on Hopper more configs can follow a step's size more closely.
@@ -23,11 +23,8 @@ _MOST_TILES = 7  # per warp, for the registers' sake
 _RESERVED_BYTES = 1024  # of shared memory, per block
 
 
-def gemm(kernels: KernelSet, shape: GemmShape, configs: Mapping[int | None, GemmConfig] | None = None) -> Routine:
-    """The routine of a quantised linear.
-
-    `configs` maps a largest row count, rising and ending in None, to its config.
-    """
+def gemm(kernels: KernelSet, shape: GemmShape, configs: GemmConfigs | None = None) -> Routine:
+    """The routine of a quantised linear."""
     architecture = kernels.architecture
     configs = configs or {limit: choose_config(architecture, shape, limit) for limit in row_limits(architecture, shape)}
     return Routine(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lmkiln.artifacts.formats.activations import UNROUNDED
@@ -133,6 +133,9 @@ class GemmConfig:
         own = {name.upper(): value for name, value in dataclasses.asdict(self).items()}
         linear = {"N": shape.n, "K": shape.k, "BIASED": shape.biased, **gate_constants(shape.gate, shape.gate_limit)}
         return {**types, **linear, **own}
+
+
+GemmConfigs = Mapping[int | None, GemmConfig]  # by the largest row count of each, rising and ending in None
 
 
 @dataclass(frozen=True, kw_only=True)

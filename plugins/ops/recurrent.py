@@ -37,8 +37,7 @@ def delta_net(kernels: KernelSet, spec: DeltaNetSpec, hidden: int) -> Routine:
     variants = []
     for limit in _ROW_LIMITS:
         product = choose_config(kernels.architecture, gates, limit).variant(kernels, gates, limit)
-        [launch] = product.launches
-        launch = replace(launch, arguments=tuple("ba" if name == "out" else name for name in launch.arguments))
+        [launch] = (each.renamed("out", "ba") for each in product.launches)
         sizes = {name: size * (limit or MAX_ROWS) for name, size in row_bytes.items()}
         scratch, end = scratch_after(product.workspace_bytes, sizes)
         mixed = Variant((launch, conv, *prefill, decode), limit, workspace_bytes=end, scratch=scratch)

@@ -19,6 +19,7 @@ class Prompt:
     token_ids: list[int]
     continued: bool  # the answer goes on with this text, rather than beginning a message of its own
     images: Sequence[PlacedImage] = ()
+    adapter: str | None = None  # by name
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The scheduler of a model with recurrent layers, whose sequences each hold a slot of state beside their pages."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lmkiln.runtime.core.block_manager import BlockManager
@@ -26,6 +27,9 @@ class RecurrentScheduler(Scheduler[AnySequence]):
     - at its prompt's last full page, for its other choices, and for a next turn that rewrites the answer;
     - where its prompt parts from the cached pages, as after a system prompt;
     - at the last page that it has decoded, for the next turn, and for itself if it is preempted.
+
+    A step with a draft likewise writes another slot than it reads. If any of the draft is rejected, the sequence keeps
+    the state that it had, and its next step runs the accepted tokens again.
     """
 
     def __init__(
@@ -59,6 +63,25 @@ class RecurrentScheduler(Scheduler[AnySequence]):
             self._let_go(self._read.pop())
         return scheduled
 
+    def room_for_draft(self, entry: ScheduledSeq[AnySequence]) -> int:
+        """None for a step that reads a snapshot, since that is no longer held."""
+        source, target = entry.state_slots
+        return super().room_for_draft(entry) if source == target else 0
+
+    def add_draft(self, entry: ScheduledSeq[AnySequence], tokens: Sequence[int]) -> None:
+        if self.states.free:
+            super().add_draft(entry, tokens)
+            entry.state_slots = (entry.state_slots[0], *self.states.take(1))
+
+    def accept(self, entry: ScheduledSeq[AnySequence], count: int) -> None:
+        super().accept(entry, count)
+        before, after = entry.state_slots
+        if count == len(entry.draft):
+            self._holdings[entry.sequence].own = after
+        else:
+            entry.sequence.cached = entry.start
+        self.states.release([before if count == len(entry.draft) else after])
+
     def _shared_pages(self, sequence: AnySequence) -> list[int]:
         pages = super()._shared_pages(sequence)
         while pages and not self._snapshot_after(sequence, len(pages)):
@@ -89,13 +112,13 @@ class RecurrentScheduler(Scheduler[AnySequence]):
 
     def _grant(self, sequence: AnySequence, most: int) -> None:
         if stops := self._holdings[sequence].stops:
-            most = min(most, stops[0] * self._page_size - sequence.cached - self._draft.chunks.get(sequence, 0))
+            most = min(most, stops[0] * self._page_size - sequence.cached - self._planning.chunks.get(sequence, 0))
         super()._grant(sequence, most)
 
     def _advance(self, sequence: AnySequence, tokens: int) -> ScheduledSeq[AnySequence]:
         held = self._holdings[sequence]
         # A decoded page has no key until its last token has reached the host, so its snapshot waits for this next step.
-        if sequence.cached % self._page_size == 0 and sequence not in self._draft.chunks:
+        if sequence.cached % self._page_size == 0 and sequence not in self._planning.chunks:
             held.latest = self._leave_snapshot(sequence, instead_of=held.latest) or held.latest
         entry = super()._advance(sequence, tokens)
         entry.state_slots = (held.own if held.snapshot is None else held.snapshot, held.own)

@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from lmkiln.artifacts.plans import NO_ADAPTER
 from lmkiln.errors import Error, UsageError
 from lmkiln.runtime.core.detokenizer import Detokenizer
 from lmkiln.runtime.core.prompts import Prompt, Prompter
@@ -34,13 +35,17 @@ class Request(SequenceState):
         images: Sequence[PlacedImage] = (),
         page_size: int | None = None,  # given, it shares pages with other requests
         bad_words: Sequence[Sequence[int]] = (),
+        adapter: int = NO_ADAPTER,  # its slot
     ) -> None:
         super().__init__(length=len(prompt), max_length=min(context, len(prompt) + (sampling.max_tokens or context)))
         self.token_ids = list(prompt)  # grows as sampled tokens reach the host
         self.prompt_length = len(prompt)
         self.images = images
         self.sampling = sampling
-        self.random = random.Random(None if sampling.seed is None else int(sampling.seed) % 2**64)
+        self.adapter = adapter
+        self.drafted_tokens = self.accepted_tokens = 0
+        self._random = random.Random(None if sampling.seed is None else int(sampling.seed) % 2**64)
+        self._draws: list[float] = []  # for its next tokens in turn, however often each position is sampled
         self.text = text
         self.matcher = matcher
         self.scores: list[TokenScore] = []
@@ -56,15 +61,23 @@ class Request(SequenceState):
             for end in range(page_size, len(prompt) + 1, page_size):
                 self._name_page(end - page_size, end)
 
-    def next_row(self) -> Row:
-        """How to choose its next token. It takes a draw."""
+    @property
+    def samples_ahead(self) -> bool:
+        """Whether the way that it chooses a token is known before the tokens in front of that are."""
+        return self.penalties is None and self.matcher is None
+
+    def next_row(self, ahead: int = 0) -> Row:
+        """How to choose its next token, or the one that far beyond."""
         if self.slot is None:  # it ended while the step ran, and the token will be dropped
             return Row(self.sampling, 0.0)
+        while len(self._draws) <= ahead:
+            self._draws.append(self._random.random())
         mask = self.matcher.mask() if self.matcher else None
-        return Row(self.sampling, self.random.random(), self.penalties, self.slot, mask)
+        return Row(self.sampling, self._draws[ahead], self.penalties, self.slot, mask)
 
     def accept(self, token: int) -> None:
         self.token_ids.append(token)
+        del self._draws[:1]
         length, is_end = len(self.token_ids), token in self._end_ids
         if self._page_size and length % self._page_size == 0:
             self._name_page(length - self._page_size, length)
@@ -81,7 +94,8 @@ class Request(SequenceState):
 
     def _name_page(self, start: int, end: int) -> None:
         """A page's prefix-cache key. The hash is cryptographic and chained, so equal keys mean equal prefixes."""
-        key = hashlib.blake2b(self.page_keys[-1] if self.page_keys else bytes(32), digest_size=32)
+        before = self.page_keys[-1] if self.page_keys else self.adapter.to_bytes(32, signed=True)
+        key = hashlib.blake2b(before, digest_size=32)
         key.update(array("i", self.token_ids[start:end]))
         for image in self.images:  # the ids of an image's tokens say nothing of its content
             if image.start < end and start < image.end:
@@ -96,6 +110,7 @@ class RequestMaker:
     prompter: Prompter
     end_ids: tuple[int, ...]
     page_size: int | None  # None turns prefix caching off
+    adapters: tuple[str, ...] = ()  # their names, by slot
 
     def make(self, prompt: Prompt, sampling: SamplingParams) -> list[Request]:
         """The requests for one prompt: one for each of `sampling.n`."""
@@ -104,7 +119,7 @@ class RequestMaker:
         ends = [token for token in self.end_ids if token < prompter.vocabulary]
         matcher = self._grammars.start(sampling.grammar) if sampling.grammar else None
         bad_words = self._spellings(sampling.bad_words) if sampling.bad_words else ()
-        requests = []
+        requests, adapter = [], self.slot_of(prompt.adapter)
         for choice in sampling.choices():
             has_text = prompter.tokenizer is not None or choice.stop
             text = (
@@ -113,10 +128,27 @@ class RequestMaker:
             own_matcher = matcher.copy() if matcher else None
             requests.append(
                 Request(
-                    ids, choice, prompter.context, ends, text, own_matcher, prompt.images, self.page_size, bad_words
+                    ids,
+                    choice,
+                    prompter.context,
+                    ends,
+                    text,
+                    own_matcher,
+                    prompt.images,
+                    self.page_size,
+                    bad_words,
+                    adapter,
                 )
             )
         return requests
+
+    def slot_of(self, adapter: str | None) -> int:
+        if adapter is None:
+            return NO_ADAPTER
+        if adapter not in self.adapters:
+            known = f"It has: {', '.join(self.adapters)}." if self.adapters else "Name some in `load`'s `adapters`."
+            raise UsageError(f"This model has no adapter {adapter!r:.60}. {known}")
+        return self.adapters.index(adapter)
 
     def _spellings(self, words: Sequence[str]) -> list[list[int]]:
         """Each word's tokens, at the start of a text and after a space."""

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -55,14 +56,15 @@ class ScheduledSeq(Generic[AnySequence]):
     known_pages: int  # how many pages it had at its previous step since admission
     state_slots: tuple[int, ...] = ()  # as in `SeqSlice`
     window_pages: dict[int, int] = field(default_factory=dict)  # likewise
+    draft: Sequence[int] = ()  # guesses at the tokens from `end` on, which the step runs too
 
     @property
     def outputs(self) -> int:
-        return self.end - self.start if self.scores else int(self.samples)
+        return self.end - self.start if self.scores else self.samples + len(self.draft)
 
 
 @dataclass
-class _Draft(Generic[AnySequence]):
+class _Planning(Generic[AnySequence]):
     """What has been decided of the step being planned."""
 
     budget: int = 0  # prompt tokens not yet granted
@@ -102,7 +104,7 @@ class Scheduler(Generic[AnySequence]):
         self._max_tokens = max_tokens
         self._arrivals = itertools.count()
         self._stalled = False  # no prompt can run until a sequence comes or goes, so none is looked at
-        self._draft = _Draft[AnySequence]()
+        self._planning = _Planning[AnySequence]()
 
     @property
     def pools(self) -> dict[str, BlockManager]:
@@ -141,19 +143,36 @@ class Scheduler(Generic[AnySequence]):
 
         Sequences advance as if it had run, so the step after can be planned while it does.
         """
-        draft = self._draft = _Draft()
+        planning = self._planning = _Planning()
         self._extend_pages()
         if not self._stalled:
             self._share_prefill()
-            self._stalled = not draft.chunks and not draft.preempted
+            self._stalled = not planning.chunks and not planning.preempted
         # Only now are pages published, because an executor need not write a step's keys before that step reads them.
-        scheduled = [self._advance(sequence, 1) for sequence in self._unfinished()]
-        for sequence, tokens in sorted(draft.chunks.items(), key=lambda chunk: chunk[1]):
+        scheduled = [self._advance(sequence, sequence.length - sequence.cached) for sequence in self._unfinished()]
+        for sequence, tokens in sorted(planning.chunks.items(), key=lambda chunk: chunk[1]):
             scheduled.append(self._advance(sequence, tokens))
             if scheduled[-1].samples:
                 self._prefilling.remove(sequence)
                 self._decoding.append(sequence)
         return scheduled
+
+    def steady(self) -> list[AnySequence]:
+        """The sequences of the next step, if all of them decode and none has come or gone. Otherwise none."""
+        return self._unfinished() if self._stalled else []
+
+    def room_for_draft(self, entry: ScheduledSeq[AnySequence]) -> int:
+        """How many tokens may follow it. They stay within its last page, so that no draft ever costs a page."""
+        return min(-entry.end % self._page_size, entry.sequence.max_length - entry.end - 1)
+
+    def add_draft(self, entry: ScheduledSeq[AnySequence], tokens: Sequence[int]) -> None:
+        """Has the step just planned run those too. `accept` must follow, before the next is planned."""
+        entry.draft = tokens
+
+    def accept(self, entry: ScheduledSeq[AnySequence], count: int) -> None:
+        """Keeps the first `count` tokens of its draft. The others' keys and values will be written over."""
+        entry.sequence.cached += count
+        entry.sequence.length += count
 
     def _unfinished(self) -> list[AnySequence]:
         """The decoding sequences, less those whose last token is already on its way."""
@@ -168,19 +187,20 @@ class Scheduler(Generic[AnySequence]):
                     self._preempt_most_expendable()
 
     def _share_prefill(self) -> None:
-        draft = self._draft
-        draft.budget = min(self.max_prefill_tokens, self._max_tokens - len(self._unfinished()))
+        planning = self._planning
+        decoded = sum(sequence.length - sequence.cached for sequence in self._unfinished())
+        planning.budget = min(self.max_prefill_tokens, self._max_tokens - decoded)
         if not (prompts := self._prompts()):
             return
         first = min(prompts, key=_place_in_line)
         blocked = first.slot is None and not self._admit(first, is_first=True)
         if not blocked:
-            self._grant(first, (draft.budget + 1) // 2)
+            self._grant(first, (planning.budget + 1) // 2)
 
         shortest = [self._by_length(sequence) for sequence in self._prompts()]
         heapq.heapify(shortest)
         admitting = True  # until one does not fit, since the longer ones are unlikely to
-        while draft.budget and shortest:
+        while planning.budget and shortest:
             sequence = heapq.heappop(shortest)[-1]
             if sequence.slot is None:
                 may_pass = not blocked or (first.overtaken < MAX_OVERTAKES and not sequence.caller.running)
@@ -191,7 +211,7 @@ class Scheduler(Generic[AnySequence]):
                 first.overtaken += blocked and sequence is not first
                 if sequence.caller.waiting:
                     heapq.heappush(shortest, self._by_length(sequence.caller.waiting[0]))
-            self._grant(sequence, draft.budget)
+            self._grant(sequence, planning.budget)
 
     def _prompts(self) -> list[AnySequence]:
         """Those that may have a chunk: the ones under way, and each caller's next."""
@@ -202,17 +222,17 @@ class Scheduler(Generic[AnySequence]):
         return (sequence.length - sequence.cached) * (1 + _held_beside(sequence)), sequence.arrival, sequence
 
     def _grant(self, sequence: AnySequence, most: int) -> None:
-        draft = self._draft
-        granted = draft.chunks.get(sequence, 0)
+        planning = self._planning
+        granted = planning.chunks.get(sequence, 0)
         start = sequence.cached + granted
         tokens = min(most, sequence.length - start)
         if sequence.scoring:
-            tokens = min(tokens, draft.scored_budget)
-            draft.scored_budget -= tokens
+            tokens = min(tokens, planning.scored_budget)
+            planning.scored_budget -= tokens
         if tokens:
-            draft.chunks[sequence] = granted + tokens
-            draft.budget -= tokens
-            draft.filling.update(sequence.page_keys[start // self._page_size : (start + tokens) // self._page_size])
+            planning.chunks[sequence] = granted + tokens
+            planning.budget -= tokens
+            planning.filling.update(sequence.page_keys[start // self._page_size : (start + tokens) // self._page_size])
 
     def _shared_pages(self, sequence: AnySequence) -> list[int]:
         """The pages that it would find in the prefix cache. Its last token must run, to give logits."""
@@ -222,18 +242,18 @@ class Scheduler(Generic[AnySequence]):
     def _should_wait(self, sequence: AnySequence) -> bool:
         """Whether this step is no time to admit it, even if it fits."""
         if sequence.scoring:
-            return not self._draft.scored_budget
+            return not self._planning.scored_budget
         # If the first page that it lacks is being filled, then a step from now it can share that too.
         index = len(self._shared_pages(sequence))
         shareable = min(len(sequence.page_keys), (sequence.length - 1) // self._page_size)
-        return index < shareable and sequence.page_keys[index] in self._draft.filling
+        return index < shareable and sequence.page_keys[index] in self._planning.filling
 
     def _admit(self, sequence: AnySequence, is_first: bool) -> bool:
         """Gives it a slot and its pages, if need be at the cost of a caller that holds more than its share.
 
         Only the first in line may take pages that way. Nothing would keep them free for any other until it had enough.
         """
-        if sequence in self._draft.preempted:  # its last token may not have reached the host
+        if sequence in self._planning.preempted:  # its last token may not have reached the host
             return False
         shared, needed = self._shared_pages(sequence), pages_for(sequence.length, self._page_size)
         while not (has_pages := self._has_pages_for(sequence, shared)) or not self._free_slots:
@@ -271,8 +291,8 @@ class Scheduler(Generic[AnySequence]):
         self._release(sequence)
         sequence.caller.waiting.appendleft(sequence)
         self._note_waiting(sequence)
-        self._draft.budget += self._draft.chunks.pop(sequence, 0)
-        self._draft.preempted.add(sequence)
+        self._planning.budget += self._planning.chunks.pop(sequence, 0)
+        self._planning.preempted.add(sequence)
         self.preemptions += 1
 
     def _note_waiting(self, sequence: AnySequence) -> None:

@@ -37,6 +37,10 @@ class WindowedScheduler(Scheduler[AnySequence]):
         super().forget_prefixes()
         self.windows.unpublish_all()
 
+    def accept(self, entry: ScheduledSeq[AnySequence], count: int) -> None:
+        super().accept(entry, count)
+        self._slide(entry.sequence, entry.end)
+
     def _extend_pages(self) -> None:
         super()._extend_pages()
         for sequence in self._unfinished() + self._prefilling:
@@ -70,10 +74,14 @@ class WindowedScheduler(Scheduler[AnySequence]):
         entry.window_pages = dict(held)
         for index in range(max(published, self._first(entry.start)), sequence.published):
             self.windows.publish(held[index], sequence.page_keys[index])
-        for index in range(self._first(entry.start), self._first(entry.end)):
-            self.windows.release([held.pop(index)])
-            self._stalled = False  # a prompt may have been waiting for it
+        self._slide(sequence, entry.start)
         return entry
+
+    def _slide(self, sequence: AnySequence, start: int) -> None:
+        """Gives back the pages that have left the window since it was at `start`."""
+        for index in range(self._first(start), self._first(sequence.cached)):
+            self.windows.release([self._held[sequence].pop(index)])
+            self._stalled = False  # a prompt may have been waiting for it
 
     def _release(self, sequence: AnySequence) -> None:
         super()._release(sequence)

@@ -40,14 +40,21 @@ class DistributedExecutor(Executor):
         # Ranks of other shapes have other kernels, and the probes must reach those too.
         self.plan = dataclasses.replace(self.plan, probe_rows=tuple(sorted(set().union(*probe_rows))))
         self.page_count, self.state_count = self._own.page_count, self._own.state_count
-        self.window_count = self._own.window_count
+        self.window_count, self.drafter = self._own.window_count, self._own.drafter
 
     def forward(self, batch: Batch) -> Tensor:
+        return self._forward(batch)  # each rank's own executor tells a draft's batch from the decoder's
+
+    def hold_adapter(self, slot: int, factors: Mapping[str, Tensor]) -> None:
+        with self._workers.in_lockstep():
+            self._command("hold_adapter", factors, slot=slot)
+            self._own.hold_adapter(slot, factors)
+
+    def _forward(self, batch: Batch) -> Tensor:
         (rows, images), prev_token_ids = batch.to_message(), batch.prev_token_ids
         with self._workers.in_lockstep():
-            self._command(
-                "step", images, seqs=rows, prev_token_ids=None if prev_token_ids is None else len(prev_token_ids)
-            )
+            count = None if prev_token_ids is None else len(prev_token_ids)
+            self._command("step", images, seqs=rows, prev_token_ids=count, drafting=batch.drafting)
             if prev_token_ids is not None:  # from device to device, so that no host waits for it
                 self._workers.group.broadcast(prev_token_ids.long().contiguous())
             logits = self._own.forward(batch)
@@ -72,7 +79,7 @@ class DistributedExecutor(Executor):
                     self._workers.last_step.synchronize()
                 self._command("unload")
         self._own.close()
-        del self._own, self.session
+        del self._own, self.session, self.drafter
         if self._workers.group.capturable:
             gc.collect()  # NCCL closes only when no graph holds its collectives
         if not self._workers.persistent:

@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
@@ -109,7 +110,10 @@ class _Worker:
                 model, count = self._models[number], message["prev_token_ids"]
                 blank = None if count is None else torch.empty(count, dtype=torch.int64, device=model.device)
                 prev_token_ids = None if blank is None else group.broadcast(blank)
-                model.forward(Batch.from_message(message["seqs"], tensors, prev_token_ids, self._pages[number]))
+                batch = Batch.from_message(message["seqs"], tensors, prev_token_ids, self._pages[number])
+                model.forward(replace(batch, drafting=message["drafting"]))
+            case "hold_adapter":
+                self._models[number].hold_adapter(message["slot"], tensors)
             case "after_probes":
                 self._models[number].after_probes()
             case "unload":

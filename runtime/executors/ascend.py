@@ -19,7 +19,7 @@ class AscendExecutor(Executor):
 
     session: AscendSession
 
-    def __init__(self, session: AscendSession, limits: Limits) -> None:
+    def __init__(self, session: AscendSession, limits: Limits, partner: None = None) -> None:
         super().__init__(session, limits)
         causal_mask = torch.ones(ascend.MASK_SIZE, ascend.MASK_SIZE, dtype=torch.bool).triu(1)
         session.memory.upload(ascend.CAUSAL_MASK, causal_mask)
@@ -29,7 +29,7 @@ class AscendExecutor(Executor):
             for pool in ascend.pool_names(name):
                 session.memory.zeros(pool, size)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def _forward(self, batch: Batch) -> Tensor:
         assert batch.prev_token_ids is None  # a step here ends before the next is planned
         return torch.cat([self._run(Batch(seqs)) for seqs in self._divide(batch.seqs)])
 

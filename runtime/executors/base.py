@@ -3,17 +3,30 @@
 import bisect
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts.plans import STATE_SLOTS, WINDOW_TABLE, first_in_window, pages_for, window_span
+from lmkiln.artifacts.adapter_slots import tiles_of
+from lmkiln.artifacts.plans import (
+    A_FACTORS,
+    ADAPTER_TILES,
+    B_FACTORS,
+    HIDDEN_STATES,
+    STATE_SLOTS,
+    TILE_ROWS,
+    WINDOW_TABLE,
+    first_in_window,
+    pages_for,
+    window_span,
+)
 from lmkiln.errors import UsageError
-from lmkiln.runtime.executors.batch import Batch, SeqSlice, Tables
+from lmkiln.runtime.executors.batch import STATE_ROWS, Batch, SeqSlice, Tables
+from lmkiln.runtime.executors.hidden_states import HiddenStates
 from lmkiln.runtime.limits import Limits
-from lmkiln.runtime.sessions.base import Session
+from lmkiln.runtime.sessions.base import NamedTensors, Run, Session
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +43,13 @@ class Executor(ABC):
     window_count = 0  # pages of the windowed pools, in a plan that has a window
     state_count = 0  # slots of recurrent state, in a plan that has any
 
-    def __init__(self, session: Session, limits: Limits) -> None:
+    drafter: "Executor | None" = None  # runs the batches that are `drafting`
+    hidden_states: HiddenStates | None = None  # where an MTP layer drafts
+
+    def __init__(self, session: Session, limits: Limits, partner: "Session | Executor | None" = None) -> None:
+        """A decoder's `partner` is its draft's session, whose cache it leaves room for. A draft's is that decoder."""
+        self._partner = partner
+        self.adapter_pools: dict[str, Tensor] = {}
         self.session = session
         self.limits = limits
         self.artifact = session.files.artifact
@@ -38,9 +57,19 @@ class Executor(ABC):
         self.plan = session.plan
         self.device = session.device
 
-    @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
         """Logits [outputs, vocabulary] on the device, which are valid until the next step. It may return early."""
+        return (self.drafter if batch.drafting and self.drafter else self)._forward(batch)
+
+    @abstractmethod
+    def _forward(self, batch: Batch) -> Tensor: ...
+
+    def hold_adapter(self, slot: int, factors: Mapping[str, Tensor]) -> None:
+        """Puts this rank's part of an adapter's factors, by the names of their pools, into one slot of those."""
+        for name, site in self.plan.adapter_sites.items():
+            for end in (A_FACTORS, B_FACTORS):
+                whole, cut = factors[name + end][None], site.cuts.get(end)
+                self.adapter_pools[name + end][slot : slot + 1] = cut.apply(whole) if cut else whole
 
     def confirm(self) -> None:  # noqa: B027
         """Raises if it has failed in the background. Results that have reached the host are good only after this."""
@@ -50,6 +79,9 @@ class Executor(ABC):
 
     def close(self) -> None:
         self.session.close()
+        if self.drafter:
+            self.drafter.close()
+            self.drafter = None
 
     @property
     def context(self) -> int:
@@ -82,6 +114,9 @@ class Executor(ABC):
 
     def size_pools(self) -> None:
         """Sets `page_count`, `window_count` and `state_count`, alike on every rank. It leaves room for their spares."""
+        if isinstance(self._partner, Executor):
+            self.page_count, self._partner = self._partner.page_count, None
+            return
         plan, context, sequences, group = self.plan, self._wanted_context, self.max_sequences, self.session.group
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # repacking leaves its temporaries in torch's cache
@@ -92,7 +127,7 @@ class Executor(ABC):
 
         def budget(pages: int) -> float:
             """A small cache cuts the context short, and with it what a step needs."""
-            reserved = self.step_bytes(min(context, pages * plan.page_size))
+            reserved = self.step_bytes(min(context, pages * plan.page_size)) * (2 if self._partner else 1)
             return min(self.limits.cache_share * (free - reserved), allowed - reserved)
 
         def agreed(count: int) -> int:
@@ -102,7 +137,7 @@ class Executor(ABC):
         self.state_count = agreed(self._states_within(whole_budget)) if plan.states else 0
         windows = agreed(self._windows_within(whole_budget)) if plan.window else 0
         state_bytes = (self.state_count + 1) * plan.state_bytes(self.key)
-        page_bytes, window_bytes = (plan.page_bytes(self.key, windowed) for windowed in (False, True))
+        page_bytes, window_bytes = self._page_bytes, plan.page_bytes(self.key, windowed=True)
 
         def window_pages(pages: int) -> int:
             """With the spare ones. There are always enough for one sequence beside those."""
@@ -123,8 +158,22 @@ class Executor(ABC):
             log.info("Memory holds the recurrent state of %d sequences at once.", self.max_sequences)
 
     def allocate_pools(self) -> dict[str, Tensor]:
-        """Zeroed pools of `page_count` pages and one more, where the padding of a batch may write."""
+        """Zeroed pools of `page_count` pages and one more, where the padding of a batch may write.
+
+        The adapters' pools come first, since the pages take what is left.
+        """
+        for name, site in self.plan.adapter_sites.items():
+            for end, whole in site.shapes(self.key.lora_rank).items():
+                shape: tuple[int, ...] = (max(self.limits.adapters, 1), *whole)
+                shape = site.cuts[end].shape(shape) if end in site.cuts else shape
+                self.adapter_pools[name + end] = self._zeros(shape, self.session.dtype)
+        lead = self._partner if isinstance(self._partner, Executor) else None
         self.size_pools()
+        if lead and lead.hidden_states:
+            self.hidden_states = lead.hidden_states.for_draft(self.plan.max_tokens)
+        elif width := self._hidden_width:
+            pool = self._zeros((1 + self.page_count * self.plan.page_size, width), self.session.dtype)
+            self.hidden_states = HiddenStates(pool, self.plan.page_size)
         pools, counts = {}, {False: self.page_count + 1, True: self.window_count + self.spare_windows}
         for name, cache in self.plan.caches.items():
             shape = self.plan.pool_shape(cache, counts[self.plan.is_windowed(cache)])
@@ -138,14 +187,30 @@ class Executor(ABC):
             for name, state in self.plan.states.items()
         }
 
-    def state_tables(self, seqs: Sequence[SeqSlice]) -> Tables:
-        """Each sequence's `STATE_SLOTS` and `WINDOW_TABLE`, if the plan takes them. One with none gets spares."""
+    @property
+    def table_widths(self) -> dict[str, int]:
+        """Of those of `step_tables` whose width is fixed."""
+        widths = {STATE_SLOTS: 2, ADAPTER_TILES: 2 + TILE_ROWS}
+        taken = {name: width for name, width in widths.items() if name in self.plan.inputs}
+        return taken | ({STATE_ROWS: 2} if self.hidden_states else {})
+
+    def step_tables(self, seqs: Sequence[SeqSlice]) -> Tables:
+        """The tables that only some plans take. A sequence with no state slot or window pages gets the spares."""
         tables: Tables = {}
+        if self.adapter_pools:
+            tables[ADAPTER_TILES] = tiles_of((seq.adapter, len(seq.token_ids)) for seq in seqs)
+        if self.hidden_states:
+            tables[STATE_ROWS] = self.hidden_states.rows(seqs)
         if self.state_count:
             tables[STATE_SLOTS] = [seq.state_slots or (self.state_count,) * 2 for seq in seqs]
         if self.window_count:
             tables[WINDOW_TABLE] = [self._window_pages(seq) for seq in seqs]
         return tables
+
+    def run_plan(self, run: Run, inputs: NamedTensors, rows: int) -> NamedTensors:
+        if self.hidden_states:
+            return self.hidden_states.around(lambda given: run(given, rows), inputs)
+        return run(inputs, rows)
 
     def _window_pages(self, seq: SeqSlice) -> list[int]:
         size, held = self.plan.page_size, seq.window_pages
@@ -174,7 +239,20 @@ class Executor(ABC):
     def _context_bytes(self) -> int:
         """Of the pages that a sequence keeps when it fills the context, and the spare one."""
         pages = pages_for(self._wanted_context, self.plan.page_size) + 1
-        return pages * self.plan.page_bytes(self.key, windowed=False)
+        return pages * self._page_bytes
+
+    @property
+    def _page_bytes(self) -> int:
+        """Of one page that is not windowed, with the draft's page of that number and the hidden states."""
+        drafted = self._partner.plan.page_bytes(self.key) if self._partner else 0
+        states = self.plan.page_size * self._hidden_width * self.session.dtype.itemsize
+        return self.plan.page_bytes(self.key, windowed=False) + drafted + states
+
+    @property
+    def _hidden_width(self) -> int:
+        """0 unless an MTP layer is there to read them."""
+        spec = self.plan.outputs.get(HIDDEN_STATES)
+        return int(spec.shape[1]) if spec and self._partner else 0
 
     def _left_by_context(self, budget: float) -> float:
         """A context that was asked for comes first. The model's own is often so long that it would leave nothing."""
@@ -189,7 +267,17 @@ class Executor(ABC):
     def _allowed_bytes(self) -> float:
         """What `device_share` leaves beside the weights. An engine that has them inside loads none by name."""
         weights = sum(self.session.weight_bytes.values()) or self.artifact.weight_bytes // self.key.tp
+        weights += sum(pool.nbytes for pool in self.adapter_pools.values())
+        weights += self._draft_bytes
         return (self.limits.device_share or 1) * self.session.total_bytes() - weights
+
+    @property
+    def _draft_bytes(self) -> int:
+        """Of the weights that the draft does not share."""
+        if not isinstance(draft := self._partner, Session):
+            return 0
+        shared = set(self.plan.weights.values())
+        return sum(size for name, size in draft.weight_bytes.items() if draft.plan.weights[name] not in shared)
 
     def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self.device.type != "cpu":

@@ -15,7 +15,10 @@ from lmkiln.artifacts.plans import Plan
 
 _ALIGNMENT = 64  # int32s; TensorRT wants 256 bytes
 
-Tables = dict[str, list[Sequence[int]]]  # the inputs that have a row for each sequence, by name
+STATE_ROWS = "state_rows"  # int32 [tokens, 2]: the row of `HiddenStates` that each token reads, and the one it writes
+Tables = dict[str, Sequence[Sequence[int]] | npt.NDArray[np.int32]]  # the inputs that are matrices, by name
+# The size of a step that counts a table's rows, where that is not its sequences.
+_ROWS_OF = {plans.ADAPTER_TILES: "tiles", plans.AXIS_POSITIONS: "tokens", STATE_ROWS: "tokens"}
 
 
 class StepShape(NamedTuple):
@@ -24,6 +27,7 @@ class StepShape(NamedTuple):
     tokens: int
     sequences: int
     outputs: int
+    tiles: int = 1  # of `ADAPTER_TILES`
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +49,7 @@ class SeqSlice:
     # In a plan with a window: the pages of the windowed pools that these tokens attend to, by their index in the
     # sequence. With none it has the spare ones, which likewise serve one sequence at a time.
     window_pages: Mapping[int, int] = field(default_factory=dict)
+    adapter: int = plans.NO_ADAPTER  # its slot
 
     @property
     def end(self) -> int:
@@ -63,6 +68,7 @@ class Batch:
     seqs: Sequence[SeqSlice]
     # Tokens that the last step sampled and the host has not seen yet. They replace the batch's first token ids.
     prev_token_ids: Tensor | None = None
+    drafting: bool = False  # whether it is for the graph that drafts, and not for the decoder
 
     @property
     def shape(self) -> StepShape:
@@ -104,6 +110,7 @@ class Batch:
                 list(seq.new_pages),
                 seq.state_slots,
                 list(seq.window_pages.items()),
+                seq.adapter,
             ]
             for seq in self.seqs
         ]
@@ -125,15 +132,13 @@ class Batch:
     ) -> "Batch":
         """A message holds only new pages. The receiver keeps the others in `pages_by_slot`, which this updates."""
         seqs = []
-        for index, (token_ids, start, outputs, offsets, slot, known_pages, new_pages, states, window) in enumerate(
-            rows
-        ):
+        for index, row in enumerate(rows):
+            token_ids, start, outputs, offsets, slot, known_pages, new_pages, states, window, adapter = row
             pages = [] if slot is None else pages_by_slot.setdefault(slot, [])
             pages[known_pages:] = new_pages
             features = [(offset, images[f"{index}.{offset}"]) for offset in offsets]
-            seqs.append(
-                SeqSlice(token_ids, start, pages, outputs, features, slot, known_pages, tuple(states), dict(window))
-            )
+            held = slot, known_pages, tuple(states), dict(window), adapter
+            seqs.append(SeqSlice(token_ids, start, pages, outputs, features, *held))
         return cls(seqs, prev_token_ids)
 
 
@@ -164,7 +169,7 @@ class PackedBatch:
             plans.POSITIONS: shape.tokens,
             plans.QUERY_STARTS: shape.sequences + 1,
             plans.LOGIT_ROWS: max(shape.outputs, 1),  # no plan takes an empty tensor
-            **{name: shape.sequences * width for name, width in widths.items()},
+            **{name: getattr(shape, _ROWS_OF.get(name, "sequences")) * width for name, width in widths.items()},
         }
 
         self._widths = widths
@@ -179,8 +184,12 @@ class PackedBatch:
         for name, items in lists.items():
             array[self._spans[name]][: len(items)] = items
         for name, rows in tables.items():
-            for place, row in zip(array[self._spans[name]].reshape(-1, widths[name]), rows, strict=False):
-                place[: len(row)] = row[: len(place)]
+            places = array[self._spans[name]].reshape(-1, widths[name])
+            if isinstance(rows, np.ndarray):
+                places[: len(rows)] = rows
+            else:
+                for place, row in zip(places, rows, strict=False):
+                    place[: len(row)] = row[: len(place)]
 
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
         """The arrays within `host`, or within a copy of it."""

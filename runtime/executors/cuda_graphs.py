@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from lmkiln.artifacts.plans import LOGITS, pages_for
+from lmkiln.artifacts.adapter_slots import most_tiles
+from lmkiln.artifacts.plans import ADAPTER_TILES, LOGITS, VERIFIED_TOKENS, pages_for
 from lmkiln.plugins.cuda import driver
 from lmkiln.runtime.executors.base import Executor
 from lmkiln.runtime.executors.batch import Batch, StepShape
 from lmkiln.runtime.executors.step_inputs import StepInputs
 from lmkiln.runtime.limits import Limits
-from lmkiln.runtime.sessions.base import KernelSession
+from lmkiln.runtime.sessions.base import KernelSession, Session
 
 # A GEMM takes rows in tiles of about these sizes, so padding to them costs little.
 _FEW_TOKENS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448)
@@ -30,11 +31,13 @@ class GraphShapes:
     """The shapes of step that have a CUDA graph.
 
     Kernels tell a decode step by its having as many sequences as tokens. A mixed step has fewer, and if any of its
-    tokens are padding, the last of its sequences must be padding too: those tokens write to that one's page.
+    tokens are padding, the last of its sequences must be padding too: those tokens write to that one's page. A
+    verifying step has more sequences than tokens. Where there are adapters, each shape comes without tiles and with.
     """
 
-    def __init__(self, max_tokens: int, max_sequences: int, padded_sequences: int) -> None:
+    def __init__(self, max_tokens: int, max_sequences: int, padded_sequences: int, adapters: int = 0) -> None:
         """`padded_sequences` is how many the session takes, padding included."""
+        self._adapters = adapters
         tokens = sorted({*_FEW_TOKENS, *range(_MANY_TOKENS_APART, max_tokens, _MANY_TOKENS_APART)})
         self._decode = [StepShape(count, count, count) for count in _up_to(max_sequences, tokens)]
         self._mixed = [
@@ -42,20 +45,27 @@ class GraphShapes:
             for count in _up_to(max_tokens, [count for count in tokens if count >= _MIXED_SEQUENCES[0]])
             for outputs in _up_to(min(count, max_sequences), list(_MIXED_SEQUENCES))
         ]
+        most_verified = min(VERIFIED_TOKENS * max_sequences, padded_sequences - 1, max_tokens)
+        self._verifying = [StepShape(count, count + 1, count) for count in _up_to(most_verified, tokens[1:])]
         # A long prompt's chunks want no logits, and so spare the last MLP and the head.
         bisect.insort(self._mixed, StepShape(max_tokens, 2, 0))
 
     @property
     def all(self) -> list[StepShape]:
-        return sorted({*self._decode, *self._mixed})
+        plain = {*self._decode, *self._verifying, *self._mixed}
+        return sorted({*plain, *map(self._with_tiles, plain if self._adapters else ())})
 
-    def holding(self, step: StepShape) -> StepShape | None:
-        """The smallest that holds the step, if any does."""
-        shapes = self._decode if step.tokens == step.sequences else self._mixed
+    def holding(self, step: StepShape, longest: int) -> StepShape | None:
+        """The smallest that holds the step, if any does. `longest` is the most tokens that a sequence brings."""
+        verifies = longest <= VERIFIED_TOKENS and step.tokens <= self._verifying[-1].tokens
+        shapes = self._decode if step.tokens == step.sequences else self._verifying if verifies else self._mixed
         for shape in itertools.islice(shapes, bisect.bisect_left(shapes, (step.tokens,)), None):
             if shape.sequences >= step.sequences + (shape.tokens > step.tokens) and shape.outputs >= step.outputs:
-                return shape
+                return self._with_tiles(shape) if step.tiles > 1 else shape
         return None
+
+    def _with_tiles(self, shape: StepShape) -> StepShape:
+        return shape._replace(tiles=most_tiles(shape.tokens, min(self._adapters + 1, shape.sequences, shape.tokens)))
 
 
 def _up_to(limit: int, sizes: list[int]) -> list[int]:
@@ -70,12 +80,13 @@ class GraphedExecutor(Executor):
 
     session: KernelSession
 
-    def __init__(self, session: KernelSession, limits: Limits) -> None:
-        super().__init__(session, limits)
-        session.attach_state(self.allocate_pools() | self.allocate_states())
+    def __init__(self, session: KernelSession, limits: Limits, partner: Session | Executor | None = None) -> None:
+        super().__init__(session, limits, partner)
+        pools = self.allocate_pools() | self.allocate_states()
+        session.attach_state(pools | self.adapter_pools)
         self._shapes = self._graph_shapes()
         table_width = pages_for(self.artifact.manifest.dimensions.context, self.plan.page_size)
-        self._inputs = StepInputs(self.plan, self.device, table_width, spare_page=self.page_count)
+        self._inputs = StepInputs(self.plan, self.device, table_width, self.page_count, self.table_widths)
         self._replays: dict[StepShape, Callable[[], Tensor]] = {}
         if session.group is None or session.group.capturable:
             self._capture()
@@ -90,16 +101,23 @@ class GraphedExecutor(Executor):
             + len(self._graph_shapes().all) * model.layers * _GRAPH_BYTES_PER_LAYER
         )
 
-    def forward(self, batch: Batch) -> Tensor:
-        shape, tables = batch.shape, self.state_tables(batch.seqs)
-        if self._replays and (padded := self._shapes.holding(shape)):
-            self._inputs.load(batch, tables, padded)
-            return self._replays[padded]()[: shape.outputs]
+    def _forward(self, batch: Batch) -> Tensor:
+        step, tables = batch.shape, self.step_tables(batch.seqs)
+        if ADAPTER_TILES in tables:
+            step = step._replace(tiles=len(tables[ADAPTER_TILES]))
+        longest = 1 if step.tokens == step.sequences else max(len(seq.token_ids) for seq in batch.seqs)
+        shape = self._shapes.holding(step, longest) or step
+        if shape not in self._replays and shape.sequences <= shape.tokens:
+            shape = step  # with no graph, padding serves only to mark a verifying step
         self._inputs.load(batch, tables, shape)
-        return self.session.run(self._inputs.views(shape), shape.outputs)[LOGITS]
+        if replay := self._replays.get(shape):
+            return replay()[: step.outputs]
+        return self.run_plan(self.session.run, self._inputs.views(shape), shape.outputs)[LOGITS][: step.outputs]
 
     def _graph_shapes(self) -> GraphShapes:
-        return GraphShapes(self.plan.max_tokens, self.max_sequences, self.session.padded_sequences)
+        return GraphShapes(
+            self.plan.max_tokens, self.max_sequences, self.session.padded_sequences, self.limits.adapters
+        )
 
     def _capture(self) -> None:
         recorder = driver.GraphRecorder()
@@ -109,4 +127,4 @@ class GraphedExecutor(Executor):
     def _record(self, recorder: driver.GraphRecorder, shape: StepShape) -> Callable[[], Tensor]:
         self._inputs.load(Batch([]), {}, shape)
         run, inputs = self.session.for_capture(), self._inputs.views(shape)
-        return recorder.record(lambda: run(inputs, shape.outputs)[LOGITS], keep_result=False)
+        return recorder.record(lambda: self.run_plan(run, inputs, shape.outputs)[LOGITS], keep_result=False)

@@ -1,7 +1,8 @@
 """The executor of plans of standard ONNX ops, which read the KV cache and leave writing it to us."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,8 +26,8 @@ _WINDOW_SLOTS = "window_slots"  # likewise, in the windowed pools
 class StandardExecutor(Executor):
     """Runs a batch in groups of like shapes, and writes each group's new keys, values and states to the pools."""
 
-    def __init__(self, session: Session, limits: Limits) -> None:
-        super().__init__(session, limits)
+    def __init__(self, session: Session, limits: Limits, partner: Session | Executor | None = None) -> None:
+        super().__init__(session, limits, partner)
         self.costs = RunCosts.of(self.artifact, self.key)
         allowance = min(_RUN_BYTES, int(_RUN_SHARE * session.free_bytes()))
         self._allowance = session.group.minimum(allowance) if session.group else allowance
@@ -40,7 +41,7 @@ class StandardExecutor(Executor):
         logits = rows * self.artifact.manifest.dimensions.vocabulary * self.session.dtype.itemsize
         return self._run_bytes(context) + 2 * logits
 
-    def forward(self, batch: Batch) -> Tensor:
+    def _forward(self, batch: Batch) -> Tensor:
         seqs = batch.seqs
         if batch.prev_token_ids is not None:
             ids = batch.prev_token_ids.tolist()
@@ -65,18 +66,18 @@ class StandardExecutor(Executor):
         """What changes from run to run. Most of it is still on the host."""
         longest = max(seq.start for seq in batch.seqs)
         table_width = max(plans.pages_for(longest, self.plan.page_size), 1)  # no plan takes an empty tensor
-        tables, widths = self.state_tables(batch.seqs) | batch.page_table, {plans.PAGE_TABLE: table_width}
+        tables = self.step_tables(batch.seqs) | batch.page_table
+        widths = self.table_widths | {plans.PAGE_TABLE: table_width}
         slots = {_SLOTS: batch.slots(self.plan.page_size)}
-        if self.states:
-            widths[plans.STATE_SLOTS] = 2
         if self.plan.window:
             widths[plans.WINDOW_TABLE], slots[_WINDOW_SLOTS] = self._windows(batch, tables[plans.WINDOW_TABLE])
-        packed = PackedBatch(batch, tables, widths, pinned=False)
+        shape = batch.shape._replace(tiles=len(tables.get(plans.ADAPTER_TILES, ())))
+        packed = PackedBatch(batch, tables, widths, pinned=False, shape=shape)
         inputs = packed.views(packed.host) | batch.image_inputs(self.plan, self.device)
         del inputs[plans.QUERY_STARTS]
         return inputs | {name: torch.tensor(places) for name, places in slots.items()}
 
-    def _windows(self, batch: Batch, table: Sequence[Sequence[int]]) -> tuple[int, list[tuple[int, int]]]:
+    def _windows(self, batch: Batch, table: Iterable[Any]) -> tuple[int, list[tuple[int, int]]]:
         """The width of the window table that holds every history, and each token's slot in the windowed pools."""
         size, width, slots = self.plan.page_size, 1, []
         for seq, pages in zip(batch.seqs, table, strict=True):
@@ -88,8 +89,9 @@ class StandardExecutor(Executor):
     def _run(self, inputs: NamedTensors) -> Tensor:
         """Runs the plan and stores its new rows, all on the device. Returns the logits."""
         inputs = inputs | {name: pool.flatten(0, 2) for name, pool in self.pools.items()} | self.states
+        inputs |= self.adapter_pools
         slots = {name: inputs.pop(name).T for name in (_SLOTS, _WINDOW_SLOTS) if name in inputs}
-        outputs = self.session.run(inputs, len(inputs[plans.LOGIT_ROWS]))
+        outputs = self.run_plan(self.session.run, inputs, len(inputs[plans.LOGIT_ROWS]))
         for name, pool in self.pools.items():
             pages, rows = slots[_WINDOW_SLOTS if self.plan.is_windowed(self.plan.caches[name]) else _SLOTS]
             pool[pages, :, :, rows] = outputs[name + plans.NEW_ROWS]

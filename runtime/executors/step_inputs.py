@@ -1,24 +1,29 @@
 """A step's inputs on the device. They stay at the same addresses, because CUDA graphs read them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lmkiln.artifacts.plans import IMAGE_MASK, PAGE_TABLE, STATE_SLOTS, TOKEN_IDS, WINDOW_TABLE, Plan, window_span
+from lmkiln.artifacts.adapter_slots import most_tiles
+from lmkiln.artifacts.plans import IMAGE_MASK, PAGE_TABLE, TOKEN_IDS, WINDOW_TABLE, Plan, window_span
 from lmkiln.runtime.executors.batch import Batch, PackedBatch, SeqSlice, StepShape, Tables
 
 
 class StepInputs:
     """Buffers for the largest step. Any other step uses the start of each."""
 
-    def __init__(self, plan: Plan, device: torch.device, table_width: int, spare_page: int) -> None:
+    def __init__(
+        self, plan: Plan, device: torch.device, table_width: int, spare_page: int, widths: Mapping[str, int]
+    ) -> None:
         self._plan, self._device = plan, device
-        self._widths = {STATE_SLOTS: 2} if plan.states else {}  # of the tables that the host sends whole
+        self._widths = dict(widths)  # of the tables that the host sends whole
         if plan.window:
             self._widths[WINDOW_TABLE] = min(window_span(plan.max_tokens, plan.window, plan.page_size), table_width)
-        largest = StepShape(plan.max_tokens, plan.max_sequences + 1, plan.max_tokens)
+        largest = StepShape(
+            plan.max_tokens, plan.max_sequences + 1, plan.max_tokens, most_tiles(plan.max_tokens, plan.max_sequences)
+        )
         self._packed = self._pack(Batch([]), {}, largest).host.to(device)
         self._table = PageTable(plan.max_sequences, table_width, spare_page, device)
         self._images = Batch([SeqSlice(range(plan.max_tokens), 0, [])]).image_inputs(plan, device)

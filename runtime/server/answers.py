@@ -4,6 +4,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from fastapi import Response
@@ -34,7 +35,9 @@ class Answer(ABC):
 
     def __init__(self, served: Served, body: GenerationBody, prompts: list[Prompt], sampling: SamplingParams) -> None:
         sampling.require_within(served.prompter.vocabulary)
-        self.prompts = prompts
+        adapter = body.model if body.model in served.options.adapter_names else None
+        self.model_name = adapter or served.options.model_name
+        self.prompts = [replace(prompt, adapter=adapter) for prompt in prompts] if adapter else prompts
         self.sampling = sampling
         self.streamed = bool(body.stream)
         self.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)

@@ -44,8 +44,9 @@ def make_api(served: Served, engine: EngineClient) -> FastAPI:
     }
 
     def require_served(name: str | None) -> None:
-        if name and name not in options.model_names:
-            message = f"The model {name!r:.80} does not exist. This server has {options.model_name!r}."
+        if name and name not in options.served_names:
+            known = ", ".join(map(repr, (options.model_name, *options.adapter_names)))
+            message = f"The model {name!r:.80} does not exist. This server has {known}."
             raise ApiError(404, message, "model_not_found", "model")
 
     async def answering(kind: Callable[[Served, Any], Answer], body: GenerationBody) -> Response:
@@ -98,7 +99,7 @@ def make_api(served: Served, engine: EngineClient) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [{"id": name, **card} for name in options.model_names]})
+        return json_response({"object": "list", "data": [{"id": name, **card} for name in options.served_names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

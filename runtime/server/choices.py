@@ -27,7 +27,7 @@ class ChoicesAnswer(Answer):
         self._ends_with_usage = options.include_usage
         self._always_has_usage = options.include_usage and options.continuous_usage_stats
         self._returns_ids = bool(body.return_token_ids)
-        name, now = served.options.model_name, int(time.time())
+        name, now = self.model_name, int(time.time())
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": now, "model": name}
         self._event_start = f'data: {to_json(self._head)[:-1]},"choices":['  # the same for every token
 

@@ -26,6 +26,8 @@ class EngineProcess:
     ) -> None:
         self._model = model
         self._loop = model.new_loop()
+        self._loop.on_token = lambda request: self._tokens.append(self._newest_token(request))
+        self._tokens: list[Token] = []  # of the step under way
         self._maker = maker
         self._channel = channel
         self._on_ready = on_ready
@@ -106,11 +108,9 @@ class EngineProcess:
         self._channel.send(Refusal(ticket, str(error), users_fault))
 
     def _report(self, advanced: list[Request], step_began: float) -> None:
-        tokens = []
+        tokens, self._tokens = self._tokens, []
         for request in advanced:
-            if request.error is None:
-                tokens.append(self._newest_token(request))
-            else:
+            if request.error is not None:
                 self._refuse(self._addresses[request][0], request.error)
         self._counts["generated_tokens"] += len(tokens)
         admitted = {ticket: step_began for ticket, first in self._queued.items() if first.reused is not None}
@@ -136,6 +136,7 @@ class EngineProcess:
     def _stats(self) -> EngineStats:
         scheduler = self._loop.scheduler
         tiles = {"vision_tiles": self._model.vision.features.tiles_encoded} if self._model.vision else {}
+        drafts = {"drafted_tokens": self._loop.drafted_tokens, "accepted_tokens": self._loop.accepted_tokens}
         return EngineStats(
             artifact=self._artifact,
             plan=self._plan,
@@ -144,6 +145,6 @@ class EngineProcess:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             pools={name: (pool.count, pool.count - pool.free) for name, pool in scheduler.pools.items()},
-            counts={**self._counts, "preemptions": scheduler.preemptions, **tiles},
+            counts={**self._counts, "preemptions": scheduler.preemptions, **drafts, **tiles},
             seconds=dict(self._loop.seconds),
         )

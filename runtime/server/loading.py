@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,6 +34,8 @@ class Loading:
     template: TemplateOverride | None
     device: str | None  # these two are only checked
     dtype: str
+    adapters: dict[str, Path] = field(default_factory=dict)  # by name
+    speculate: str = "auto"
 
     @contextlib.contextmanager
     def loaded(self) -> Iterator[tuple["LoadedModel", "RequestMaker"]]:
@@ -42,7 +44,15 @@ class Loading:
         from lmkiln.runtime.loader import load_model
 
         model = load_model(
-            self.artifact, self.target, self.tp, self.kv_bits, self.limits, self.image_hosts, self.max_tiles
+            self.artifact,
+            self.target,
+            self.tp,
+            self.kv_bits,
+            self.limits,
+            self.image_hosts,
+            self.max_tiles,
+            self.adapters,
+            self.speculate,
         )
         with contextlib.closing(model):
             executor = model.executor

@@ -211,7 +211,7 @@ class MessagesAnswer(BlockAnswer):
             "id": self._id,
             "type": "message",
             "role": "assistant",
-            "model": self._served.options.model_name,
+            "model": self.model_name,
             "content": [_content(block) for block in self.blocks],
             **self._ending(),
             "usage": self._usage(),

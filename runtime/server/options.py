@@ -31,10 +31,15 @@ class ServerOptions:
     log_level: str
     log_format: str = "text"
     version: str
+    adapter_names: tuple[str, ...] = ()  # which requests give as their model
 
     @property
     def model_name(self) -> str:
         return self.model_names[0]
+
+    @property
+    def served_names(self) -> tuple[str, ...]:
+        return (*self.model_names, *self.adapter_names)
 
 
 @dataclass(frozen=True)

@@ -182,7 +182,7 @@ class ResponsesAnswer(BlockAnswer):
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": served.options.model_name,
+            "model": self.model_name,
             **given,
             "tools": given["tools"] or [],
             "tool_choice": given["tool_choice"] or "auto",

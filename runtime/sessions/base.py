@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lmkiln.artifacts.manifest import PlanEntry
 from lmkiln.artifacts.plan_files import PlanFiles
-from lmkiln.artifacts.plans import DTYPES, NEW_ROWS, STATE_SLOTS, TOKEN_IDS
+from lmkiln.artifacts.plans import DTYPES, HIDDEN_STATES, NEW_ROWS, STATE_SLOTS, TOKEN_IDS
 from lmkiln.plugins.cuda import driver
 from lmkiln.plugins.distributed.communicator import Communicator
 from lmkiln.plugins.host_memory import free_memory
@@ -84,9 +84,13 @@ class Session(ABC):
             self.weight_bytes[name] = weight.nbytes
             yield name, weight
 
-    def blank_outputs(self, rows: int) -> NamedTensors:
+    def blank_outputs(self, rows: int, inputs: NamedTensors | None = None) -> NamedTensors:
+        """The result has that many rows. Hidden states have one for each of the inputs' tokens."""
+        tokens = len((inputs or {}).get(TOKEN_IDS, ()))
         return {
-            name: torch.empty(rows, int(spec.shape[1]), dtype=self.dtype, device=self.device)
+            name: torch.empty(
+                tokens if name == HIDDEN_STATES else rows, int(spec.shape[1]), dtype=self.dtype, device=self.device
+            )
             for name, spec in self.plan.outputs.items()
         }
 
@@ -110,7 +114,7 @@ class KernelSession(Session):
 
     @abstractmethod
     def attach_state(self, pools: NamedTensors) -> None:
-        """Gives it the pools of pages and of recurrent state, before its first run."""
+        """Gives it the pools of pages, of recurrent state and of adapters, before its first run."""
 
     @abstractmethod
     def run(self, inputs: NamedTensors, rows: int) -> NamedTensors:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lmkiln.artifacts.manifest import PlanEntry
 from lmkiln.artifacts.plan_files import PlanFiles
-from lmkiln.artifacts.plans import ALL_GATHER, ALL_REDUCE
+from lmkiln.artifacts.plans import ALL_GATHER, ALL_REDUCE, HIDDEN_STATES
 from lmkiln.artifacts.programs.cuda import Call
 from lmkiln.plugins.cuda import driver
 from lmkiln.plugins.cuda.architectures import gpu_unsupported_reason
@@ -45,7 +45,9 @@ class CudaSession(KernelSession):
         return self.plan.max_sequences + 1
 
     def run(self, inputs: NamedTensors, rows: int) -> NamedTensors:
-        if not rows:  # stopping at the last cache write spares the last layer's MLP and the head
+        if (
+            not rows and HIDDEN_STATES not in self.plan.outputs
+        ):  # stopping at the last cache write spares the last layer's MLP and the head
             self._run_calls(self._calls[: self._last_cache_write + 1], inputs)
             return self.blank_outputs(0)
         values = self._run_calls(self._calls, inputs)
@@ -61,7 +63,7 @@ class CudaSession(KernelSession):
             outputs = self._call(call, [values[name] for name in call.inputs], stream)
             values.update(zip(call.outputs, outputs, strict=True))
             for name in call.inputs:  # frees activations for torch's allocator to hand out again
-                if self._last_reader[name] is call:
+                if self._last_reader[name] is call and name not in self.plan.outputs:
                     values.pop(name, None)
         return values
 

@@ -46,7 +46,7 @@ class OnnxSession(Session):
         return None
 
     def run(self, inputs: NamedTensors, rows: int) -> NamedTensors:
-        outputs = self.blank_outputs(rows) | self.blank_new_rows(inputs)
+        outputs = self.blank_outputs(rows, inputs) | self.blank_new_rows(inputs)
         values, sizes = inputs | outputs, {"tokens": len(inputs.get(TOKEN_IDS, ())), "outputs": rows}
         for segment, session in self._segments:
             self._run_segment(segment, session, values, sizes)

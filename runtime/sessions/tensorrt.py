@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lmkiln.artifacts.manifest import PlanEntry
 from lmkiln.artifacts.plan_files import PlanFiles
-from lmkiln.artifacts.plans import IN_PLACE, KERNELS_FILE, PAGE_TABLE, TOKEN_IDS
+from lmkiln.artifacts.plans import HIDDEN_STATES, IN_PLACE, KERNELS_FILE, PAGE_TABLE, TOKEN_IDS
 from lmkiln.errors import CheckError
 from lmkiln.plugins.cuda import driver
 from lmkiln.plugins.cuda.architectures import gpu_unsupported_reason
@@ -44,6 +44,7 @@ class PluginSession(KernelSession):
 
     def attach_state(self, pools: NamedTensors) -> None:
         self._resident |= pools
+        pools = {name: pools[name] for name in (*self.plan.caches, *self.plan.states)}  # adapters' are only read
         self._in_place = {name + IN_PLACE: pool for name, pool in pools.items()}
         self._refuse_copies_of(pools)
 
@@ -77,8 +78,8 @@ class PluginSession(KernelSession):
     def _run_on(self, context: Context, inputs: NamedTensors, rows: int) -> NamedTensors:
         if self.group:
             RANKS.set(self.group)
-        outputs = context.run(inputs, self.blank_outputs(max(rows, 1)))  # an engine takes no empty tensor
-        return {name: output[:rows] for name, output in outputs.items()}
+        outputs = context.run(inputs, self.blank_outputs(max(rows, 1), inputs))  # an engine takes no empty tensor
+        return {name: output if name == HIDDEN_STATES else output[:rows] for name, output in outputs.items()}
 
     def _refuse_copies_of(self, pools: NamedTensors) -> None:
         """An engine that copies a pool shows it in its activation memory. Each step would move the whole cache."""

@@ -56,6 +56,11 @@ class Tokenizer:
     def special_tokens(self) -> dict[int, str]:
         return {id_: t.content for id_, t in self._tokenizer.get_added_tokens_decoder().items() if t.special}
 
+    def vocabulary(self) -> dict[str, int]:
+        """Every token's id, but for the added ones, of which one family's models may have more or fewer."""
+        vocabulary: dict[str, int] = self._tokenizer.get_vocab(with_added_tokens=False)
+        return vocabulary
+
     def token_to_id(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
         return found

@@ -125,11 +125,11 @@ def test_greedy_output_in_a_batch_with_prefix_reuse_and_after_preemption(compile
 
 @pytest.mark.parametrize("card", [GPU.param()])
 def test_the_probes_refuse_a_state_that_is_read_from_the_slot_that_it_writes(checkpoint, compile_for, monkeypatch):
-    artifact, tables = compile_for(checkpoint(DENSE)), GraphedExecutor.state_tables
+    artifact, tables = compile_for(checkpoint(DENSE)), GraphedExecutor.step_tables
 
     def from_the_written(*given):
         return {STATE_SLOTS: [(written, written) for _, written in tables(*given)[STATE_SLOTS]]}
 
-    monkeypatch.setattr(GraphedExecutor, "state_tables", from_the_written)
+    monkeypatch.setattr(GraphedExecutor, "step_tables", from_the_written)
     with pytest.raises(lmkiln.CheckError, match="failed its probes"):
         lmkiln.load(artifact)

@@ -8,7 +8,6 @@ import torch
 
 from lmkiln.artifacts import serde
 from lmkiln.artifacts.plans import Plan, PlanKey
-from lmkiln.artifacts.probes import Deviation
 from lmkiln.artifacts.writer import ArtifactWriter
 from lmkiln.compiler.backends.base import LoweringJob
 from lmkiln.compiler.ir.graph import check, weight_of
@@ -30,7 +29,7 @@ def plan_of(folder, scratch, key):
         weight_of(weight).load = lambda: pytest.fail("a plan reads no weights")
     lowering.check_plans(graph, [key])
     writer = ArtifactWriter(scratch)
-    return lowering.build_plan(graph, LoweringJob(key, 2048, scratch, quietly), Deviation(1, 1), writer), writer.files
+    return lowering.build_plan(graph, LoweringJob(key, 2048, scratch, quietly), writer, {}), writer.files
 
 
 @pytest.mark.parametrize(

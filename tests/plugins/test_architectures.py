@@ -15,6 +15,7 @@ from lmkiln.plugins.cuda import architectures, driver, nvrtc
 from lmkiln.plugins.cuda.architectures import ARCHITECTURES, Gpu
 from lmkiln.plugins.cuda.codegen import KernelSet
 from lmkiln.plugins.ops import elementwise, sampling
+from lmkiln.plugins.ops.adapters import LowRankShape, low_rank_update
 from lmkiln.plugins.ops.attention import attention
 from lmkiln.plugins.ops.experts import ExpertsShape, RouterShape, experts, route
 from lmkiln.plugins.ops.gemm import choose_config, gemm
@@ -34,6 +35,7 @@ def test_no_kernel_is_empty_and_none_on_the_decode_path_spills(architecture):
     kernels = KernelSet(architecture, "bfloat16" if architecture.has_bfloat16 else "float16")
     elementwise.rms_norm(kernels, 4096, 1e-5, add=True)
     sampling.sampler(kernels, max_rows=256)
+    low_rank_update(kernels, LowRankShape((4096, 1024, 1024), 14336, 16))
     attention(kernels, spec_of(32, 8, 128, normalised=True))
     attention(kernels, spec_of(32, 8, 128, normalised=True, window=4096, kv_bits=4))
     if architecture.is_volta:  # prefill may spill, and there it takes a minute to build for heads of that size

@@ -14,6 +14,8 @@ from lmkiln.runtime.core.block_manager import BlockManager
 from lmkiln.runtime.core.loop import Loop
 from lmkiln.runtime.core.request import Request
 from lmkiln.runtime.core.scheduler import MAX_OVERTAKES, Scheduler, SequenceState
+from lmkiln.runtime.core.speculation.proposer import Proposer
+from lmkiln.runtime.core.speculation.speculator import Speculator
 from lmkiln.runtime.sampling.params import SamplingParams
 from lmkiln.runtime.sampling.torch_sampler import TorchSampler
 
@@ -43,7 +45,7 @@ class ToyExecutor:
         assert len(seqs) <= self.max_sequences
         assert sum(len(seq.token_ids) for seq in seqs) <= self.plan.max_tokens
         self.batches.append([len(seq.token_ids) for seq in seqs])
-        assert self.batches[-1] == sorted(self.batches[-1])  # so those of one token come first
+        assert prev_token_ids is None or set(self.batches[-1][: len(prev_token_ids)]) == {1}
         assert len({seq.slot for seq in seqs}) == len(seqs)
         for seq in seqs:
             row = self.page_table[seq.slot]
@@ -82,6 +84,24 @@ def places_of(seq):
     return [(seq.pages[at // PAGE], at % PAGE) for at in range(seq.start + len(seq.token_ids))]
 
 
+class ToyProposer(Proposer):
+    """Its drafts go wrong at every token that is a multiple of `wrong_at`."""
+
+    depth = 3
+
+    def __init__(self, wrong_at):
+        self.wrong_at = wrong_at
+
+    def propose(self, requests, counts):
+        drafts = []
+        for request, count in zip(requests, counts, strict=True):
+            tokens = list(request.token_ids)
+            for _ in range(count):
+                tokens.append((token := next_token(tokens)) + (token % self.wrong_at == 0))
+            drafts.append(tokens[len(request.token_ids) :])
+        return drafts
+
+
 def alone(prompt, max_tokens):
     tokens = list(prompt)
     while len(tokens) < len(prompt) + max_tokens and END not in tokens[len(prompt) :]:
@@ -112,15 +132,23 @@ machines = st.tuples(st.integers(8, 16), st.integers(0, 12), st.integers(1, 6), 
 
 @pytest.mark.parametrize("beside", [None, "states", "windows"])
 @settings(max_examples=300)
-@given(st.lists(arrivals, max_size=10), machines, st.integers(1, 6), st.integers(1, 13), *[st.booleans()] * 3)
+@given(
+    st.lists(arrivals, max_size=10),
+    machines,
+    st.integers(1, 6),
+    st.integers(1, 13),
+    st.integers(0, 6),
+    *[st.booleans()] * 3,
+)
 def test_every_request_ends_as_it_would_alone_and_no_page_or_state_is_lost_or_shared_wrongly(
-    beside, work, machine, spare, window, overlap, caching, together
+    beside, work, machine, spare, window, wrong_at, overlap, caching, together
 ):
     pages, slack, sequences, prefill_tokens = machine
     states = (sequences + spare) * (beside == "states")
     windows = (window_span(prefill_tokens or sequences + slack, window, PAGE) + spare - 1) * (beside == "windows")
     executor = ToyExecutor(pages, sequences + slack, sequences, states, window, windows)
-    loop = Loop(executor, SAMPLER, overlap, None, prefill_tokens)
+    speculator = Speculator(ToyProposer(wrong_at), None, sequences + slack) if wrong_at else None
+    loop = Loop(executor, SAMPLER, overlap, None, prefill_tokens, speculator)
     requests = [request_for(prompt, most, caching, echo=scored, logprobs=1) for prompt, most, _, _, scored in work]
     for time in range(2000):
         arriving = [request for request, (_, _, arrival, _, _) in zip(requests, work, strict=True) if time == arrival]

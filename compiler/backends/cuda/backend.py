@@ -42,7 +42,9 @@ def _library_call(op: ops.Op, inputs: tuple[str, ...], outputs: tuple[str, ...])
 
 
 BACKEND = Backend(
-    composites=frozenset({ops.AddRMSNorm, ops.GatedLinear, ops.Attention, ops.DeltaNet, ops.Experts}),
+    composites=frozenset(
+        {ops.AddRMSNorm, ops.GatedLinear, ops.AdaptedLinear, ops.Attention, ops.DeltaNet, ops.Experts}
+    ),
     check=check_kernel_limits,
     lower=lower,
     packs=lambda key, format: True,

@@ -12,12 +12,13 @@ from lmkiln.compiler.backends.base import make_plan
 from lmkiln.compiler.backends.cuda.experts import check_mixture_limits, experts_shape, router_shape
 from lmkiln.compiler.backends.targets import window_of
 from lmkiln.compiler.ir import ops
-from lmkiln.compiler.ir.graph import caches_of, inputs_of, name_of, nodes_of, op_of, shape_of
+from lmkiln.compiler.ir.graph import DRAFT_GRAPH, caches_of, inputs_of, name_of, nodes_of, op_of, shape_of
 from lmkiln.errors import CheckError, UsageError
 from lmkiln.plugins.cuda import nvrtc
 from lmkiln.plugins.cuda.architectures import ARCHITECTURES, is_local
 from lmkiln.plugins.cuda.codegen import KernelSet
 from lmkiln.plugins.ops import elementwise, recurrent
+from lmkiln.plugins.ops.adapters import LowRankShape, adapted_gemm, low_rank_update
 from lmkiln.plugins.ops.attention import MAX_HEAD_DIM, PAGE_SIZE, attention, cached_width
 from lmkiln.plugins.ops.autotune import fastest_configs
 from lmkiln.plugins.ops.experts import experts, route
@@ -94,13 +95,23 @@ def kernel_caches(graph: ir.Graph) -> dict[str, Cache]:
 def gemm_shape(node: ir.Node) -> GemmShape | None:
     """The GEMM of a quantised linear, gated or not. None for any other node."""
     op, gate, limit = op_of(node), None, 0.0
-    if isinstance(op, ops.GatedLinear):
-        gate, limit, op = op.glu.function, op.glu.limit, op.linear
+    if isinstance(op, ops.GatedLinear | ops.AdaptedLinear):
+        gate, limit = (op.glu.function, op.glu.limit) if op.glu else (gate, limit)
+        op = op.linear
     if not isinstance(op, ops.Linear) or not op.quantised:
         return None
-    x, *operands = map(shape_of, inputs_of(node))
+    x, *operands = map(shape_of, _without_adapters(node))
     parts, bias = op.split_operands(operands)
     return GemmShape(parts[0][0], x[1], op.format, op.activations, bool(bias), gate, limit)
+
+
+def _without_adapters(node: ir.Node) -> list[ir.Value]:
+    return inputs_of(node)[: -3 if isinstance(op_of(node), ops.AdaptedLinear) else None]
+
+
+def _low_rank_shape(node: ir.Node, op: ops.LowRankUpdate) -> LowRankShape:
+    a, b, _ = map(shape_of, inputs_of(node)[-3:])
+    return LowRankShape(op.widths, k=a[2], rank=b[2])
 
 
 class KernelLowering:
@@ -126,14 +137,16 @@ class KernelLowering:
     def operands(self, node: ir.Node) -> list[str]:
         op, inputs = op_of(node), inputs_of(node)
         if shape := gemm_shape(node):
-            return [name_of(inputs[0]), *self._bind_linear(name_of(node), shape, inputs[1:])]
+            x, *stored = _without_adapters(node)
+            adapters = map(name_of, inputs[1 + len(stored) :])
+            return [name_of(x), *self._bind_linear(name_of(node), shape, stored), *adapters]
         if isinstance(op, ops.Experts):
-            stored, shapes = op.split_operands(inputs[3:]), experts_shape(node, op)
+            held, shapes = op.split_operands(inputs[3:]), experts_shape(node, op)
             return [
                 *map(name_of, inputs[:3]),
-                *self._bind_linear(f"{node.name}.gate_up", shapes.gate_up, stored.gate_up),
-                *self._bind_linear(f"{node.name}.down", shapes.down, stored.down),
-                *(self._bind(name_of(x), "dense", [x]) for x in (*stored.orders, *stored.first)),
+                *self._bind_linear(f"{node.name}.gate_up", shapes.gate_up, held.gate_up),
+                *self._bind_linear(f"{node.name}.down", shapes.down, held.down),
+                *(self._bind(name_of(x), "dense", [x]) for x in (*held.orders, *held.first)),
             ]
         layouts = ("float32" if index in op.float32_inputs else "dense" for index in range(len(inputs)))
         names = [
@@ -143,13 +156,14 @@ class KernelLowering:
         if isinstance(op, ops.DeltaNet):
             [(layout, _)] = recurrent.gates_gemm(op.spec, shape_of(inputs[0])[1]).layouts.values()
             self._bind(names[1], layout, inputs[1:2])
-        if isinstance(op, ops.Attention) and op.spec.window:
+        if isinstance(op, ops.Attention) and op.spec.window and self._window:
             names[names.index(PAGE_TABLE)] = WINDOW_TABLE
         return names
 
     def lower_sampler(self) -> dict[str, bytes]:
         """Adds the sampling kernels, if the graph is a decoder, and gives the file that launches them."""
-        if any(value.name == LOGITS and shape_of(value)[1] <= MAX_VOCABULARY for value in self._graph.outputs):
+        [first, *_] = self._graph.outputs
+        if first.name == LOGITS and shape_of(first)[1] <= MAX_VOCABULARY and self._graph.name != DRAFT_GRAPH:
             return {SAMPLER_FILE: serde.encode(sampler(self.kernels, MAX_SEQUENCES))}
         return {}
 
@@ -173,6 +187,8 @@ class KernelLowering:
         kernels = self.kernels
         if shape := gemm_shape(node):
             tuned = fastest_configs(kernels.architecture, kernels.dtype, shape) if self._tune else None
+            if isinstance(op := op_of(node), ops.AdaptedLinear):
+                return adapted_gemm(kernels, shape, _low_rank_shape(node, op.update), tuned)
             return gemm(kernels, shape, tuned)
         inputs, width = [shape_of(value) for value in inputs_of(node)], shape_of(node.outputs[0])[1]
         match op := op_of(node):
@@ -184,6 +200,8 @@ class KernelLowering:
                 return route(kernels, router_shape(node, op))
             case ops.Experts():
                 return experts(kernels, experts_shape(node, op))
+            case ops.LowRankUpdate():
+                return low_rank_update(kernels, _low_rank_shape(node, op))
             case ops.Gather():
                 return elementwise.gather(kernels, width)
             case ops.GatherShard():

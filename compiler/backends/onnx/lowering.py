@@ -13,6 +13,7 @@ from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.artifacts.plans import DTYPES, WINDOW_TABLE, Binding, Cache, Plan, PlanKey, RecurrentState
 from lmkiln.artifacts.sharding import Span
 from lmkiln.compiler.backends.base import WINDOW_TABLE_SPEC, count_ops, laid_out_blank, make_plan
+from lmkiln.compiler.backends.onnx.adapters import low_rank_update
 from lmkiln.compiler.backends.onnx.attention import gathered_attention
 from lmkiln.compiler.backends.onnx.builder import OnnxBuilder
 from lmkiln.compiler.backends.onnx.kv_cache import CACHES, FloatCache
@@ -62,8 +63,8 @@ class StandardLowering(ABC):
     def run(self) -> ir.Graph:
         for node in self.source:
             self._values |= zip(map(name_of, node.outputs), self._outputs(node), strict=True)
-        [result] = self.source.outputs
-        self.op.output(self.value(result), name_of(result), self.dtype, shape_of(result))
+        for result in self.source.outputs:
+            self.op.output(self.value(result), name_of(result), self.dtype, shape_of(result))
         return self.op.graph
 
     def plan(self, max_pages: int | None = None) -> Plan:
@@ -178,6 +179,8 @@ class StandardLowering(ABC):
                 return [self.with_bias(self.narrow(self._w8a8(self.widen(x), *sources[1:3])), sources[3:])]
             case ops.Linear(activations="float"):
                 return [self.dequantised_linear(kind, sources)]
+            case ops.LowRankUpdate():
+                return [low_rank_update(op, kind.widths, shape_of(sources[3])[2], *map(self.value, sources))]
             case ops.GLU():
                 gate, up = op.split(self.widen(x), [width, width])
                 return [self.narrow(self._glu(gate, up, kind))]
@@ -256,7 +259,8 @@ class StandardLowering(ABC):
         op, frequencies, half = self.op, kind.frequencies, kind.spec.head_dim // 2
         # Negating the first half's angles gives its sines the minus sign that a rotation needs.
         signed = op.constant([[-frequency for frequency in frequencies], frequencies], FLOAT)
-        angles = op("Mul", op("Reshape", op("Cast", positions, to=FLOAT), [-1, 1, 1, 1]), signed)
+        by_column = op("Gather", positions, kind.axes, axis=1) if kind.spec.rotary_axes else positions
+        angles = op("Mul", op("Reshape", op("Cast", by_column, to=FLOAT), [0, 1, 1, -1]), signed)
         halves = op("Reshape", x, [0, -1, 2, half])
         swapped = op("Gather", halves, [1, 0], axis=2)
         cos, sin = op("Cos", angles), op("Sin", angles)

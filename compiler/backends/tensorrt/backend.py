@@ -9,9 +9,21 @@ from pathlib import Path
 import onnx_ir as ir
 
 from lmkiln.artifacts import serde
+from lmkiln.artifacts.adapter_slots import MAX_ADAPTERS, most_tiles
 from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.artifacts.formats.int8 import Int8
-from lmkiln.artifacts.plans import ENGINE_FILE, KERNELS_FILE, SLOTS, Plan, PlanKey, Profile, pages_for, window_span
+from lmkiln.artifacts.plans import (
+    ADAPTER_SLOTS,
+    ADAPTER_TILES,
+    ENGINE_FILE,
+    KERNELS_FILE,
+    SLOTS,
+    Plan,
+    PlanKey,
+    Profile,
+    pages_for,
+    window_span,
+)
 from lmkiln.compiler.backends.base import Backend, Lowered, LoweringJob
 from lmkiln.compiler.backends.cuda.lowering import (
     MAX_TILES,
@@ -21,6 +33,7 @@ from lmkiln.compiler.backends.onnx.lowering import StandardLowering
 from lmkiln.compiler.backends.tensorrt.lowering import WINDOW_PAGES, PluginFreeLowering, PluginLowering, TuringLowering
 from lmkiln.compiler.backends.tensorrt.profiles import profiles_for
 from lmkiln.compiler.ir.graph import IR_VERSION, name_of, nodes_of, shape_of
+from lmkiln.compiler.ir.ops.adapters import AdaptedLinear
 from lmkiln.compiler.ir.ops.attention import Attention, PagedAttention
 from lmkiln.compiler.ir.ops.experts import Experts
 from lmkiln.compiler.ir.ops.linear import GatedLinear
@@ -104,6 +117,8 @@ def _ranges(plan: Plan, job: LoweringJob) -> list[Ranges]:
             "pages": (1, pages, most_pages),
             WINDOW_PAGES: (1, pages, most_pages),
             SLOTS: (1, 1, most_slots),
+            ADAPTER_SLOTS: (1, 1, MAX_ADAPTERS),
+            ADAPTER_TILES: (1, 1, most_tiles(profile.tokens, profile.sequences)),
             "slabs": (1, pages * slabs_per_page, most_pages * slabs_per_page),
         }
 
@@ -148,7 +163,7 @@ def _check_without_plugins(graph: ir.Graph, key: PlanKey) -> None:
 
 
 BACKEND = Backend(
-    composites=frozenset({GatedLinear, Attention, DeltaNet, Experts}),
+    composites=frozenset({GatedLinear, AdaptedLinear, Attention, DeltaNet, Experts}),
     check=_check_with_plugins,
     lower=_lower_with_plugins,
     packs=lambda key, format: True,

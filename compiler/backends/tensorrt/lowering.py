@@ -21,6 +21,7 @@ from lmkiln.compiler.backends.cuda.lowering import (
 from lmkiln.compiler.backends.onnx import lowering
 from lmkiln.compiler.backends.onnx.lowering import StandardLowering
 from lmkiln.compiler.ir.graph import inputs_of, name_of, op_of, shape_of, states_of, weight_of
+from lmkiln.compiler.ir.ops.adapters import LowRankUpdate
 from lmkiln.compiler.ir.ops.attention import Attention
 from lmkiln.compiler.ir.ops.collective import AllGather, Collective
 from lmkiln.compiler.ir.ops.experts import Experts
@@ -41,7 +42,7 @@ _TYPE_NAMES = {
 
 
 class PluginLowering(StandardLowering):
-    """Lowers quantised linears, attention, recurrent layers and mixtures to our plugins.
+    """Lowers quantised linears, attention, recurrent layers, mixtures and adapters to our plugins.
 
     Weights are inputs, so the engine builds from shapes alone.
     """
@@ -64,7 +65,13 @@ class PluginLowering(StandardLowering):
         """A pool has the kernels' row width, which is not the head's where it is quantised."""
         if (name := name_of(source)) not in self._values:
             if cache := self.caches.get(name):
-                shape = WINDOW_PAGES if cache.window else "pages", 2, cache.kv_heads, PAGE_SIZE, cache.head_dim
+                shape = (
+                    WINDOW_PAGES if cache.window and self.window else "pages",
+                    2,
+                    cache.kv_heads,
+                    PAGE_SIZE,
+                    cache.head_dim,
+                )
                 self._values[name] = self.op.input(name, self.dtype, shape)
             elif state := self._states.get(name):
                 self._values[name] = self.op.input(name, from_torch_dtype(state.element(self.key)), shape_of(source))
@@ -72,7 +79,9 @@ class PluginLowering(StandardLowering):
 
     def lower_special(self, node: ir.Node) -> Sequence[ir.Value] | None:
         op = op_of(node)
-        if not (isinstance(op, Collective | Attention | DeltaNet | Route | Experts) or gemm_shape(node)):
+        if not (
+            isinstance(op, Collective | Attention | DeltaNet | Route | Experts | LowRankUpdate) or gemm_shape(node)
+        ):
             return None
         kind = node.op_type if isinstance(op, Collective) else spec.KERNEL_PLUGIN
         routine, operands = self._routine(node)

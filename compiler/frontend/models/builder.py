@@ -14,6 +14,8 @@ from lmkiln.compiler.frontend.models.specs import DecoderSpec, Names
 from lmkiln.compiler.ir import ops
 from lmkiln.compiler.ir.graph import GraphBuilder, shape_of
 
+MODULES = "modules"  # in a graph's metadata: for each linear of a layer, the modules that it stacks and their outputs
+
 
 class CheckpointBuilder(GraphBuilder):
     """A graph builder that finds each weight by the family's table of names, within the present `layer`."""
@@ -66,8 +68,10 @@ class CheckpointBuilder(GraphBuilder):
     def stored_linears(self, name: str, widths: Sequence[int], inputs: int) -> Sequence[LazyLinear]:
         """One for each width, or one for them all where the checkpoint has fused them. Further modules are absent."""
         modules = self.modules(name)
-        sized = zip(modules, [sum(widths)] if len(modules) == 1 else widths, strict=False)
-        return [self.stored_linear(name, module, outputs, inputs) for module, outputs in sized]
+        sized = dict(zip(modules, [sum(widths)] if len(modules) == 1 else widths, strict=False))
+        if self.layer is not None:
+            self.graph.meta.setdefault(MODULES, {})[self.scope + name] = sized
+        return [self.stored_linear(name, module, outputs, inputs) for module, outputs in sized.items()]
 
     def stored_linear(self, name: str, module: str, outputs: int, inputs: int) -> LazyLinear:
         linear = self.checkpoint.linear(module, outputs, inputs)

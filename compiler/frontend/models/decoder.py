@@ -19,6 +19,7 @@ from lmkiln.compiler.frontend.models.builder import CheckpointBuilder
 from lmkiln.compiler.frontend.models.config import ModelConfig
 from lmkiln.compiler.frontend.models.families import FAMILIES
 from lmkiln.compiler.frontend.models.specs import (
+    LAYER_MODULE,
     DecoderSpec,
     ExpertNames,
     LayerInputsSpec,
@@ -33,14 +34,16 @@ log = logging.getLogger(__name__)
 
 
 def build_decoder(config: ModelConfig, checkpoint: Checkpoint) -> ir.Graph:
-    graph = _DecoderBuilder(config.family, config.decoder, FAMILIES[config.family].names, checkpoint).build()
+    graph = DecoderBuilder(config.family, config.decoder, FAMILIES[config.family].names, checkpoint).build()
     for module in config.decoder.unused_modules:
         checkpoint.discard(module)
     checkpoint.require_all_taken()
     return graph
 
 
-class _DecoderBuilder(CheckpointBuilder):
+class DecoderBuilder(CheckpointBuilder):
+    layer_module = LAYER_MODULE
+
     def __init__(self, name: str, spec: DecoderSpec, names: Names, checkpoint: Checkpoint) -> None:
         super().__init__(name, spec, names, checkpoint)
         self.token_ids = self.input(plans.TOKEN_IDS, ("tokens",))
@@ -235,7 +238,7 @@ class _DecoderBuilder(CheckpointBuilder):
 
     def stored_mixture(self, spec: MixtureSpec) -> tuple[str, list[LazyExpert]]:
         """The router's module and the experts, in whichever of the family's ways this checkpoint stores them."""
-        layer, ways = f"model.layers.{self.layer}.", self.spec.expert_names
+        layer, ways = f"{self.layer_module.format(self.layer)}.", self.spec.expert_names
 
         def is_used(way: ExpertNames) -> bool:
             found = self.checkpoint.is_quantised if way.only_quantised else self.checkpoint.holds

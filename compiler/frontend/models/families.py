@@ -9,7 +9,7 @@ from lmkiln.compiler.frontend.models import gemma, mixtures
 from lmkiln.compiler.frontend.models.llama import LLAMA_NAMES, llama_decoder
 from lmkiln.compiler.frontend.models.qwen3_5 import QWEN3_5_NAMES, QWEN3_NEXT_NAMES, hybrid_decoder
 from lmkiln.compiler.frontend.models.rope import read_partial_rope
-from lmkiln.compiler.frontend.models.specs import DecoderSpec, MLPSpec, Names
+from lmkiln.compiler.frontend.models.specs import DecoderSpec, MLPSpec, MtpSpec, Names
 from lmkiln.compiler.ir.ops.basic import CLAMPED_SLOPE
 
 Describe = Callable[[Fields], DecoderSpec]
@@ -317,8 +317,10 @@ def glm4_moe(config: Fields) -> DecoderSpec:
     )
     first, layers = config.count("first_k_dense_replace", 1, least=0), len(decoder.layers)
     drafting = range(layers, layers + config.count("num_nextn_predict_layers", 1, least=0))
+    parts = {"embedding_norm": "enorm", "state_norm": "hnorm", "projection": "eh_proj", "norm": "shared_head.norm"}
+    mtp = MtpSpec(f"model.layers.{layers}", {name: (f"model.layers.{layers}.{part}",) for name, part in parts.items()})
     return mixtures.with_mixtures(
-        replace(decoder, unused_modules=tuple(f"model.layers.{layer}" for layer in drafting)),
+        replace(decoder, mtp=mtp, unused_modules=tuple(f"model.layers.{layer}" for layer in drafting)),
         config,
         (mixtures.ONE_BY_ONE, mixtures.FUSED),
         count=128,

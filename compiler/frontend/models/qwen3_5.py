@@ -6,7 +6,7 @@ from lmkiln.artifacts.recurrent import DeltaNetSpec
 from lmkiln.compiler.frontend.fields import Fields
 from lmkiln.compiler.frontend.models.llama import listed_layer_types, llama_decoder
 from lmkiln.compiler.frontend.models.rope import FULL, read_partial_rope
-from lmkiln.compiler.frontend.models.specs import DecoderSpec
+from lmkiln.compiler.frontend.models.specs import DecoderSpec, MtpSpec
 from lmkiln.errors import UsageError
 
 _RECURRENT = "linear_attention"  # the layer type
@@ -22,6 +22,15 @@ QWEN3_5_NAMES: dict[str, tuple[str, ...]] = {
     "delta_out": (f"{_WITHIN}.out_proj",),
 }
 QWEN3_NEXT_NAMES = QWEN3_5_NAMES | {"qkvz": (f"{_WITHIN}.in_proj_qkvz",), "ba": (f"{_WITHIN}.in_proj_ba",)}
+_MTP = MtpSpec(
+    "mtp.layers.0",
+    {
+        "embedding_norm": ("mtp.pre_fc_norm_embedding",),
+        "state_norm": ("mtp.pre_fc_norm_hidden",),
+        "projection": ("mtp.fc",),
+        "norm": ("mtp.norm",),
+    },
+)
 
 
 def hybrid_decoder(config: Fields) -> DecoderSpec:
@@ -43,7 +52,7 @@ def hybrid_decoder(config: Fields) -> DecoderSpec:
         else replace(layer, attention=delta_net)
         for index, layer in enumerate(decoder.layers)
     )
-    return replace(decoder, layers=tuple(layers), gain_offset=1.0, unused_modules=("mtp",))
+    return replace(decoder, layers=tuple(layers), gain_offset=1.0, mtp=_MTP, unused_modules=("mtp",))
 
 
 def _delta_net(config: Fields, epsilon: float) -> DeltaNetSpec:

@@ -11,6 +11,7 @@ from lmkiln.compiler.ir.ops.routing import Route
 
 # Our name for a weight -> the checkpoint's modules, with {} for the layer. Several are stacked along the outputs.
 Names = Mapping[str, tuple[str, ...]]
+LAYER_MODULE = "model.layers.{}"
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,16 @@ class LayerInputsSpec:
     function: GateFunction
 
 
+@dataclass(frozen=True)
+class MtpSpec:
+    """A layer that drafts further tokens, which a checkpoint may hold beside the decoder's. It is like the last of
+    those that has attention.
+    """
+
+    layer_module: str  # in the place of `LAYER_MODULE`
+    names: Names  # of its `embedding_norm`, `state_norm`, `projection` and final `norm`
+
+
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
     """A whole decoder: its layers, its sizes, and how its checkpoint stores the weights."""
@@ -90,6 +101,7 @@ class DecoderSpec:
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # as in `SoftCap`; 0 for none
     layer_inputs: LayerInputsSpec | None = None
+    mtp: MtpSpec | None = None
 
     # How the checkpoint stores its weights, where that is not as the IR takes them.
     gain_offset: float = 0.0  # each norm's gain is stored less this

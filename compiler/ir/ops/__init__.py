@@ -1,5 +1,6 @@
 """The IR's ops. Importing this package registers them all by name."""
 
+from lmkiln.compiler.ir.ops.adapters import AdaptedLinear, LowRankUpdate
 from lmkiln.compiler.ir.ops.attention import Attention, CachedAttention, PagedAttention, Rotary, TileAttention
 from lmkiln.compiler.ir.ops.base import Composite, Op
 from lmkiln.compiler.ir.ops.basic import (
@@ -28,6 +29,7 @@ from lmkiln.compiler.ir.ops.vision import AddPositions, Patches, PixelShuffle, S
 __all__ = [
     "GELU",
     "GLU",
+    "AdaptedLinear",
     "Add",
     "AddPositions",
     "AddRMSNorm",
@@ -55,6 +57,7 @@ __all__ = [
     "LayerNorm",
     "LearntScale",
     "Linear",
+    "LowRankUpdate",
     "Op",
     "PagedAttention",
     "Patches",

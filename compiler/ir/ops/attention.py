@@ -49,15 +49,16 @@ class Attention(Composite):
         positions: Any,
         query_starts: Any,
         page_table: Any,
-        *weights: Any,
+        *others: Any,
     ) -> Any:
-        """`weights` are the gains of Q's and K's norms, and then the sinks, where the spec has them."""
-        spec, paging = self.spec, (cache, positions, query_starts, page_table, *weights[-1:] * self.spec.sinks)
+        """Where the spec has them, `others` are `AXIS_POSITIONS`, the gains of Q's and K's norms, and the sinks."""
+        spec, paging = self.spec, (cache, positions, query_starts, page_table, *others[-1:] * self.spec.sinks)
+        rotated_by, *weights = others if spec.rotary_axes else (positions, *others)
 
         def prepare(x: Any, gain: int) -> Any:
             if spec.norm_epsilon is not None:
                 [x] = apply(RMSNorm(spec.norm_epsilon), x, weights[gain])
-            return apply(Rotary(spec), x, positions)[0] if spec.frequencies else x
+            return apply(Rotary(spec), x, rotated_by)[0] if spec.frequencies else x
 
         widths = tuple(heads * spec.head_dim for heads in spec.projected.values())
         parts = dict(zip(spec.projected, apply(Split(widths), qkv), strict=True)) if widths[1:] else {"q": qkv}
@@ -99,6 +100,11 @@ class Rotary(Op):
         return self._padded(self.spec.frequencies, 0.0)
 
     @property
+    def axes(self) -> list[int]:
+        """Whose position each of those columns takes."""
+        return list(map(int, self._padded(self.spec.rotary_axes, 0)))
+
+    @property
     def scales(self) -> tuple[float, ...]:
         """Of the cosines and sines of those columns."""
         return self._padded([self.spec.rotary_scale] * len(self.spec.frequencies), 1.0)
@@ -106,11 +112,12 @@ class Rotary(Op):
     def shapes(self, x: Shape, positions: Shape) -> Shapes:
         require(x[1] % self.spec.head_dim == 0, "heads must divide the width")
         require(2 * len(self.spec.frequencies) <= self.spec.head_dim, "each frequency must have two columns")
-        require(positions == x[:1], "each token must have a position")
+        require(positions == ((x[0], 3) if self.spec.rotary_axes else x[:1]), "each token must have a position")
         return (x,)
 
     def reference(self, x: Tensor, positions: Tensor) -> Tensors:
-        angles, scales = positions[:, None, None].float() * x.new_tensor(self.frequencies), x.new_tensor(self.scales)
+        by_column = positions[:, None, self.axes] if self.spec.rotary_axes else positions[:, None, None]
+        angles, scales = by_column.float() * x.new_tensor(self.frequencies), x.new_tensor(self.scales)
         cos, sin = scales * angles.cos(), scales * angles.sin()
         first, second = x.unflatten(1, (-1, self.spec.head_dim)).chunk(2, dim=-1)
         return (torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).flatten(1),)

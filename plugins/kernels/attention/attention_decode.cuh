@@ -1,7 +1,8 @@
 // Attention for the sequences that bring one new token, with its norms, rotation and cache write.
-// The grid is (KV_HEADS * HEAD_BLOCKS, SPLITS + sequences), which has blocks to spare.
+// In a verifying step, every sequence may bring up to QUERIES tokens, and `cache_store` has written them.
+// The grid is (KV_HEADS * ROW_BLOCKS, SPLITS + sequences), which has blocks to spare.
 //
-// The query heads of a group are the rows of one tensor-core tile, so a KV head is read once for all of them. A
+// A row of a tensor-core tile is one query head of one token, so a KV head is read once for its whole group. A
 // context is divided (split-KV) among blocks by pages, and among a block's warps by slices. The blocks work out that
 // division from the lengths themselves, so one CUDA graph serves any mix of long and short sequences.
 #pragma once
@@ -12,14 +13,16 @@ struct AttentionDecode : Flash<Config> {
   using Base = Flash<Config>;
   using Base::WARPS, Base::STAGES, Base::SHARED_BYTES, Base::HEADS, Base::HEAD_DIM, Base::GROUP, Base::ATTEND_IN_BF16,
       Base::load_gain, Base::PAGE, Base::copy_row, Base::NO_SCORE, Base::SPLITS, Base::window_start,
-      Base::denominator, Base::TILE_ROWS, Base::SHARED_KV;
+      Base::denominator, Base::TILE_ROWS, Base::SHARED_KV, Base::QUERIES;
   using typename Base::Head, typename Base::QkvRow, typename Base::SpreadHead, typename Base::Rotation,
-      typename Base::Slab, typename Base::Page, typename Base::SharedRow, typename Base::SharedHead;
+      typename Base::Slab, typename Base::Page, typename Base::SharedRow, typename Base::SharedHead,
+      typename Base::AxisPositions;
 
   static constexpr int THREADS = 32 * WARPS;
   static constexpr int SLICE = 16;  // keys
-  static constexpr int HEAD_BLOCKS = ceil_div(GROUP, TILE_ROWS);
-  static constexpr int BLOCK_HEADS = GROUP < TILE_ROWS ? GROUP : TILE_ROWS;
+  static constexpr int ROW_BLOCKS = ceil_div(QUERIES * GROUP, TILE_ROWS);
+  static constexpr int BLOCK_HEADS = ROW_BLOCKS == 1 ? QUERIES * GROUP : TILE_ROWS;
+  static constexpr bool STORED = SHARED_KV || QUERIES > 1;  // whether an earlier kernel caches the new tokens
   static constexpr int HALVES = ceil_div(BLOCK_HEADS, 8);
 
   static constexpr int MERGED_AT_ONCE = 12;  // splits
@@ -35,8 +38,8 @@ struct AttentionDecode : Flash<Config> {
     INLINE Share(const int* positions, const int* query_starts, int sequences) {
       const int lane = threadIdx.x % 32;
       const auto pages_of = [&](int i) {
-        const bool decodes = i < sequences && query_starts[i + 1] - query_starts[i] == 1;
-        return decodes ? visible_pages(positions[query_starts[i]]) : 0;
+        const int tokens = i < sequences ? query_starts[i + 1] - query_starts[i] : 0;
+        return (QUERIES > 1 ? tokens > 0 : tokens == 1) ? visible_pages(positions[query_starts[i]], tokens) : 0;
       };
       int all_pages = 0, block = blockIdx.y;
       _Pragma("unroll 4") for (int i = lane; i < sequences; i += 32) all_pages += pages_of(i);
@@ -57,7 +60,10 @@ struct AttentionDecode : Flash<Config> {
         }
     }
 
-    static INLINE int visible_pages(int position) { return position / PAGE - window_start(position) / PAGE + 1; }
+    // Of that many tokens from `position` on.
+    static INLINE int visible_pages(int position, int tokens) {
+      return (QUERIES > 1 ? position + tokens - 1 : position) / PAGE - window_start(position) / PAGE + 1;
+    }
 
     // Each round of the merge waits for memory, so a split beyond the first round must bring eight pages.
     static INLINE int earned_splits(int pages, unsigned all_pages) {
@@ -66,9 +72,8 @@ struct AttentionDecode : Flash<Config> {
 
     INLINE bool is_spare() const { return splits == 0; }
 
-    // Where that split's keys start, for the token at `position`.
-    INLINE int first_key(int of_split, int position) const {
-      return PAGE * (window_start(position) / PAGE + unsigned(of_split * visible_pages(position)) / splits);
+    INLINE int first_key(int of_split, int position, int tokens) const {
+      return PAGE * (window_start(position) / PAGE + unsigned(of_split * visible_pages(position, tokens)) / splits);
     }
   };
 
@@ -92,10 +97,18 @@ struct AttentionDecode : Flash<Config> {
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-  // Each begins at this block's first head.
-  struct Output {
+  // The tokens and the query heads of this block's rows.
+  struct Rows {
+    int first_token, first_row, first_head;
+
+    INLINE int offset(int row) const { return QUERIES > 1 ? unsigned(first_row + row) / GROUP : 0; }
+    INLINE int token(int row) const { return first_token + offset(row); }
+    INLINE int head(int row) const { return first_head + first_row + row - GROUP * offset(row); }
+  };
+
+  struct Output : Rows {
     Head* heads;
-    const Head* gates;
+    const QkvRow* qkv;
     const Scalar* sinks;
   };
 
@@ -133,10 +146,11 @@ struct AttentionDecode : Flash<Config> {
       if (column == 0) part.peak = peak, part.total = total;
     }
 
-    INLINE void store(const Output& output, int head, int column) const {
+    INLINE void store(const Output& output, int row, int column) const {
+      const int token = output.token(row), head = output.head(row);
       const float scale = __fdividef(1, denominator(total, peak, output.sinks, head));
-      const Pair* gates = reinterpret_cast<const Pair*>(&output.gates[head]) + column / 2;
-      reinterpret_cast<uint2*>(&output.heads[head])[column / 4] = {
+      const Pair* gates = reinterpret_cast<const Pair*>(&output.qkv[token].gate(head)) + column / 2;
+      reinterpret_cast<uint2*>(&output.heads[token * HEADS + head])[column / 4] = {
           Base::gated({weighted.x * scale, weighted.y * scale}, gates[0]),
           Base::gated({weighted.z * scale, weighted.w * scale}, gates[1])};
     }
@@ -183,25 +197,27 @@ struct AttentionDecode : Flash<Config> {
 
   static INLINE void run(const QkvRow* qkv, Page* cache, const int* positions, const int* query_starts,
                          const int* page_table, const Head* q_gain, const Head* k_gain, Head* out,
-                         Workspace* workspace, int sequences, int table_width, const Scalar* sinks) {
+                         Workspace* workspace, int sequences, int table_width, const Scalar* sinks,
+                         const AxisPositions* by_axis) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     start_next_kernel();
     const Share share(positions, query_starts, sequences);
     if (share.is_spare()) return leave_unused();
 
-    const int warp = threadIdx.x / 32, kv_head = blockIdx.x / HEAD_BLOCKS, head_block = blockIdx.x % HEAD_BLOCKS;
-    const int first_head = kv_head * GROUP + TILE_ROWS * head_block;
-    const int heads = min(TILE_ROWS, GROUP - TILE_ROWS * head_block);
+    const int warp = threadIdx.x / 32, kv_head = blockIdx.x / ROW_BLOCKS, row_block = blockIdx.x % ROW_BLOCKS;
     const int token = query_starts[share.sequence], position = positions[token];
+    const int tokens = QUERIES > 1 ? query_starts[share.sequence + 1] - token : 1;
+    const int heads = min(TILE_ROWS, tokens * GROUP - TILE_ROWS * row_block);
+    if (QUERIES > 1 && heads <= 0) return;
+    const Rows rows{token, TILE_ROWS * row_block, kv_head * GROUP};
     const int* pages = Base::page_numbers(page_table, table_width, share.sequence, position);
-    const int first_key = share.first_key(share.split, position) + warp * SLICE;
-    const int end_key = min(share.first_key(share.split + 1, position), position + 1);
-    const bool has_new_token = !SHARED_KV && share.split == share.splits - 1;
+    const int first_key = share.first_key(share.split, position, tokens) + warp * SLICE;
+    const int end_key = min(share.first_key(share.split + 1, position, tokens), position + tokens);
+    const bool has_new_token = !STORED && share.split == share.splits - 1;
 
     // Earlier tokens were cached by earlier steps, so the pipeline fills with them while earlier kernels still run.
-    // With SHARED_KV, an earlier layer of this step caches the new token too.
-    if (SHARED_KV) wait_for_earlier_kernels();
-    const int cached = position + SHARED_KV;
+    if (STORED && min(end_key, first_key + STAGES * WARPS * SLICE) > position) wait_for_earlier_kernels();
+    const int cached = position + STORED * tokens;
     const auto copy_slice = [&](Stage& stage, int key) {
       if (key < end_key) {
         Page& page = cache[pages[key / PAGE]];
@@ -212,29 +228,33 @@ struct AttentionDecode : Flash<Config> {
     };
     UNROLL for (int i = 0; i < STAGES; ++i) copy_slice(shared.stages[warp][i], first_key + i * WARPS * SLICE);
     for (int head = heads + warp; head < TILE_ROWS; head += WARPS) SpreadHead().store(shared.queries[head]);
-    const Rotation rotation(position);
-    const SpreadHead q_factors = load_gain(q_gain), k_factors = SHARED_KV ? SpreadHead() : load_gain(k_gain);
+    constexpr int WARP_HEADS = ceil_div(BLOCK_HEADS, WARPS), ROTATIONS = QUERIES > 1 ? WARP_HEADS : 1;
+    Rotation rotations[ROTATIONS];
+    UNROLL for (int i = 0; i < ROTATIONS; ++i) {
+      const int offset = rows.offset(min(i * WARPS + warp, heads - 1));
+      rotations[i] = Rotation(position + offset, by_axis + token + offset);
+    }
+    const SpreadHead q_factors = load_gain(q_gain), k_factors = STORED ? SpreadHead() : load_gain(k_gain);
     Page& last_page = cache[pages[position / PAGE]];
     wait_for_earlier_kernels();
 
-    constexpr int WARP_HEADS = ceil_div(BLOCK_HEADS, WARPS);
     const bool brings_new_token = has_new_token && warp == WARPS - 1;
     SpreadHead queries[WARP_HEADS], key, value;
     UNROLL for (int i = 0; i < WARP_HEADS; ++i)
-      if (const int head = i * WARPS + warp; head < heads) queries[i].load(qkv[token].query(first_head + head));
+      if (const int row = i * WARPS + warp; row < heads) queries[i].load(qkv[rows.token(row)].query(rows.head(row)));
     if (brings_new_token) {
       key.load(qkv[token].key(kv_head)), value.load(qkv[token].value(kv_head));
-      rotation.apply(key, k_factors), Base::prepare_value(value);
+      rotations[0].apply(key, k_factors), Base::prepare_value(value);
       Base::template store_row<ATTEND_IN_BF16>(key, shared.new_key, shared.new_key.params);
       Base::template store_row<BFLOAT16>(value, shared.new_value, shared.new_value.params);
     }
     UNROLL for (int i = 0; i < WARP_HEADS; ++i)
       if (const int head = i * WARPS + warp; head < heads) {
-        rotation.apply(queries[i], q_factors);
+        rotations[i % ROTATIONS].apply(queries[i], q_factors);
         queries[i].store(shared.queries[head]);
       }
     __syncthreads();
-    if (brings_new_token && head_block == 0) {
+    if (brings_new_token && row_block == 0) {
       Slab &keys = last_page.keys[kv_head], &values = last_page.values[kv_head];
       copy_row(keys.rows()[position % PAGE], keys.params()[position % PAGE], shared.new_key);
       copy_row(values.rows()[position % PAGE], values.params()[position % PAGE], shared.new_value);
@@ -246,19 +266,18 @@ struct AttentionDecode : Flash<Config> {
       wait_for_copies<STAGES - 1>();
       __syncwarp();
       const bool last = position - at < SLICE;
-      if (last && !SHARED_KV) {  // the new token joins its slice here, sparing a trip through the cache
+      if (last && !STORED) {  // the new token joins its slice here, sparing a trip through the cache
         copy_row(stage.keys[position - at], stage.keys[position - at].params, shared.new_key);
         copy_row(stage.values[position - at], stage.values[position - at].params, shared.new_value);
         __syncwarp();
       }
-      const auto visible = [&](int, int) { return position - at + 1; };
-      const bool masked = last || at < window_start(position);
+      const auto visible = [&](int, int half) { return position + rows.offset(8 * half + threadIdx.x % 32 / 4) - at + 1; };
+      const bool masked = last || at < window_start(position + tokens - 1);
       attention.template attend<SLICE>(shared.queries, stage.keys, stage.values, masked, visible);
       __syncwarp();
       copy_slice(stage, at + STAGES * WARPS * SLICE);
       slot = slot + 1 == STAGES ? 0 : slot + 1;
     }
-    const Output output{out + token * HEADS + first_head, &qkv[token].gate(first_head), sinks + first_head};
-    finish(attention, shared, workspace, output, heads, share);
+    finish(attention, shared, workspace, Output{rows, out, qkv, sinks}, heads, share);
   }
 };

@@ -8,7 +8,7 @@ struct AttentionPrefill : Prefill<Config> {
   using Base = Prefill<Config>;
   using Base::SHARED_BYTES, Base::PAGE, Base::WARPS, Base::KEYS, Base::BUFFERS, Base::WARP_ROWS;
   using typename Base::Head, typename Base::QkvRow, typename Base::Page, typename Base::SharedRow,
-      typename Base::SharedHead, typename Base::Share, typename Base::Accumulator;
+      typename Base::SharedHead, typename Base::Share, typename Base::Accumulator, typename Base::AxisPositions;
 
   static constexpr int THREADS = 32 * WARPS;
 
@@ -20,7 +20,7 @@ struct AttentionPrefill : Prefill<Config> {
 
   static INLINE void run(const QkvRow* qkv, Page* cache, const int* positions, const int* query_starts,
                          const int* page_table, const Head* q_gain, Head* out, int sequences, int table_width,
-                         const Scalar* sinks) {
+                         const Scalar* sinks, const AxisPositions* by_axis) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     start_next_kernel();
     const Share share(positions, query_starts, sequences);
@@ -40,7 +40,7 @@ struct AttentionPrefill : Prefill<Config> {
 
     SharedHead* queries = shared.queries[threadIdx.x / 32];
     copy_round(share.first_key());
-    share.load_queries(queries, qkv, q_gain);
+    share.load_queries(queries, qkv, q_gain, by_axis);
 
     Accumulator attention;
     _Pragma("unroll 1") for (int key = share.first_key(); key < block_keys; key += KEYS) {

@@ -14,7 +14,7 @@ struct AttentionWgmma : Prefill<Config> {
   using Base::STAGES, Base::BLOCKS_PER_SM, Base::SHARED_BYTES, Base::HEAD_DIM, Base::QUANTISED, Base::ATTEND_IN_BF16,
       Base::PAGE, Base::FIELDS, Base::WARPS, Base::TILES, Base::KEYS, Base::WARP_ROWS;
   using typename Base::Head, typename Base::QkvRow, typename Base::Slab, typename Base::Page,
-      typename Base::Dequantiser, typename Base::SharedHead, typename Base::Share, typename Base::Accumulator;
+      typename Base::Dequantiser, typename Base::SharedHead, typename Base::Share, typename Base::Accumulator, typename Base::AxisPositions;
 
   static constexpr int WARPGROUPS = WARPS / 4;
   static constexpr int WORKERS = 128 * WARPGROUPS, LOADERS = 128;
@@ -181,7 +181,7 @@ struct AttentionWgmma : Prefill<Config> {
 
   static INLINE void run(const QkvRow* qkv, Page* cache, const int* positions, const int* query_starts,
                          const int* page_table, const Head* q_gain, Head* out, int sequences, int table_width,
-                         const Scalar* sinks) {
+                         const Scalar* sinks, const AxisPositions* by_axis) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     start_next_kernel();
     const Share share(positions, query_starts, sequences);
@@ -202,7 +202,7 @@ struct AttentionWgmma : Prefill<Config> {
       if (threadIdx.x >= busy_workers) return;
       SharedHead* queries = shared.queries[threadIdx.x / 32];
       wait_for_earlier_kernels();
-      share.load_queries(queries, qkv, q_gain);
+      share.load_queries(queries, qkv, q_gain, by_axis);
       Accumulator attention;
       attend(attention, shared.ring, share, queries);
       share.store(attention, queries, qkv, sinks, out);

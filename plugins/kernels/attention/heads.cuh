@@ -92,14 +92,22 @@ struct Heads : Config {
     }
   }
 
-  // The rotary angles of one position. In each half of a head, the columns from ROTARY_COLUMNS on do not rotate.
+  using AxisPositions = int[3];  // a token's time, row and column, in a model with MULTI_AXIS rotation
+
+  // The rotary angles of one token. In each half of a head, the columns from ROTARY_COLUMNS on do not rotate.
   struct Rotation {
     float2 cosines[SpreadHead::PER_LANE] = {}, sines[SpreadHead::PER_LANE] = {};
 
-    INLINE Rotation(int position) {
+    INLINE Rotation() {}
+
+    INLINE Rotation(int position, const AxisPositions* by_axis) {
+      const auto angle = [&](int column) {
+        if constexpr (Config::MULTI_AXIS) position = (*by_axis)[int(Config::axis(column))];
+        return __fmul_rn(position, Config::frequency(column));
+      };
       SpreadHead::for_each([&](int i, int pair) {
-        sine_and_cosine(__fmul_rn(position, Config::frequency(2 * pair)), sines[i].x, cosines[i].x, 2 * pair);
-        sine_and_cosine(__fmul_rn(position, Config::frequency(2 * pair + 1)), sines[i].y, cosines[i].y, 2 * pair + 1);
+        sine_and_cosine(angle(2 * pair), sines[i].x, cosines[i].x, 2 * pair);
+        sine_and_cosine(angle(2 * pair + 1), sines[i].y, cosines[i].y, 2 * pair + 1);
       });
     }
 

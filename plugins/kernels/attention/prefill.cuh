@@ -12,7 +12,7 @@ struct Prefill : Flash<Config> {
   using Base::WARPS, Base::TILES, Base::KEYS, Base::HEADS, Base::GROUP, Base::HEAD_VECTORS, Base::load_gain, Base::PAGE,
       Base::window_start, Base::denominator, Base::TILE_ROWS, Base::GATED;
   using typename Base::Head, typename Base::QkvRow, typename Base::SpreadHead, typename Base::Rotation,
-      typename Base::SharedHead;
+      typename Base::SharedHead, typename Base::AxisPositions;
 
   static constexpr int WARP_ROWS = TILE_ROWS * TILES;
   static constexpr int BLOCK_ROWS = WARPS * WARP_ROWS;
@@ -58,7 +58,8 @@ struct Prefill : Flash<Config> {
 
     // Normalised and turned. Here and in `store`, `queries` are the warp's own rows, and the whole warp must call.
     // Rows past the last may be left holding anything, since no row affects another.
-    INLINE void load_queries(SharedHead* queries, const QkvRow* qkv, const Head* q_gain) const {
+    INLINE void load_queries(SharedHead* queries, const QkvRow* qkv, const Head* q_gain,
+                             const AxisPositions* by_axis) const {
       constexpr int RUN = GROUP % TILE_ROWS ? GROUP & -GROUP : TILE_ROWS;  // rows that are sure to be of one token
       const SpreadHead gain = load_gain(q_gain);
       _Pragma("unroll 1") for (int tile = 0; tile < TILES && warp_row() + TILE_ROWS * tile < rows; ++tile) {
@@ -66,7 +67,7 @@ struct Prefill : Flash<Config> {
         SpreadHead heads[TILE_ROWS];
         UNROLL for (int i = 0; i < TILE_ROWS; ++i) heads[i].load(qkv[token_of(row(i))].query(head_of(row(i))));
         UNROLL for (int first = 0; first < TILE_ROWS; first += RUN) {
-          const Rotation rotation(history + row(first) / GROUP);
+          const Rotation rotation(history + row(first) / GROUP, by_axis + token_of(row(first)));
           UNROLL for (int i = first; i < first + RUN; ++i) rotation.apply(heads[i], gain);
         }
         UNROLL for (int i = 0; i < TILE_ROWS; ++i) heads[i].store(queries[TILE_ROWS * tile + i]);

@@ -116,6 +116,7 @@ INLINE float fast_exp2(float x) {
 }
 
 INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+INLINE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // Stores to global memory that are predicated, where the compiler might branch around them and what they store.
 INLINE void store_if(bool condition, Scalar* place, Scalar value) {

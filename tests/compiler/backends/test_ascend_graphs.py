@@ -12,7 +12,6 @@ import torch
 
 import lmkiln
 from lmkiln.artifacts.plans import PlanKey
-from lmkiln.artifacts.probes import Deviation
 from lmkiln.artifacts.programs.ascend import TYPE_CODES
 from lmkiln.artifacts.writer import ArtifactWriter
 from lmkiln.compiler.backends.base import LoweringJob
@@ -48,7 +47,7 @@ def lower_from_shapes(folder, scheme=None, tp=1, **changes):
     graph = SourceModel.open(str(folder)).graph(random_weights=True, device=torch.device("cpu"))
     graph, key = outline(graph, scheme) if scheme else graph, PlanKey("ascend", "Ascend910B4", tp, "bfloat16", 16)
     lowering.check_plans(graph, [key])
-    return lowering.build_plan(graph, LoweringJob(key, 4096, folder, quietly), Deviation(1, 1), ArtifactWriter(folder))
+    return lowering.build_plan(graph, LoweringJob(key, 4096, folder, quietly), ArtifactWriter(folder), {})
 
 
 def first(graph, kind):

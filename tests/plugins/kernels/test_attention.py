@@ -46,13 +46,17 @@ def random_cache(bench, spec, unused):
 
 
 def check_attention(bench, spec, steps):
-    """Each step lists its sequences' (cached, new) token counts. A windowed layer gets only its window's pages."""
+    """Each step lists its sequences' (cached, new) token counts. A windowed layer gets only its window's pages.
+
+    A step that ends with an empty sequence is padded with more, as a verifying one is.
+    """
     op, table_window = ops.Attention(replace(spec, kv_bits=16)), spec.window and spec.window + 30
     run = bench.load(attention(bench.kernels, spec, table_window))
     normalised = [part for part in "qk" if part in spec.projected and spec.norm_epsilon is not None]
     gains = [1 + bench.random(spec.head_dim, scale=0.3) for _ in normalised]
     sinks = [3 + bench.random(spec.heads, scale=3)] * spec.sinks
-    for step in steps:
+    for listed in steps:
+        step = [(cached, new) for cached, new in listed if new]
         counts = [-(-(cached + new) // PAGE_SIZE) for cached, new in step]
         spare, *owned = torch.randperm(sum(counts) + 1).int().split([1, *counts])
         table = pad_sequence(owned, batch_first=True, padding_value=int(spare)).to(bench.device)
@@ -68,9 +72,14 @@ def check_attention(bench, spec, steps):
         qkv = bench.random(len(positions), spec.head_dim * sum(spec.projected.values()))
         paging, before = (positions, starts, table), unpack(spec, cache)
 
-        actual = run(qkv, cache, positions, starts, given.to(bench.device), *gains, *sinks)
+        axes = [torch.randint(3000, (len(positions), 3), dtype=torch.int32, device=bench.device)] * bool(
+            spec.rotary_axes
+        )
+        padding = (len(positions) + 1 - len(step)) * (len(step) < len(listed))
+        padded = torch.cat([starts, starts[-1:].repeat(padding)]), torch.cat([given, given[:1].repeat(padding, 1)])
+        actual = run(qkv, cache, positions, padded[0], padded[1].to(bench.device), *axes, *gains, *sinks)
         after, exact = unpack(spec, cache), before.clone()
-        expected = reference(op, qkv, exact, *paging, *gains, *sinks)
+        expected = reference(op, qkv, exact, *paging, *axes, *gains, *sinks)
         new = before[..., 0].isnan() & ~exact[..., 0].isnan()
         assert torch.equal(after[~new].nan_to_num(9), before[~new].nan_to_num(9)), "it wrote to another token's slot"
         if spec.kv_bits == 16 and not spec.shared_kv:
@@ -112,6 +121,7 @@ AWKWARD = {
     "int8-window": spec_of(2, 2, 48, window=9, kv_bits=8),
     "int4-sinks": spec_of(3, 1, 80, normalised=True, kv_bits=4, sinks=True),
     "gated": spec_of(3, 1, 48, normalised=True, rotated=12, gated=True),
+    "three-axes": spec_of(3, 1, 64, rotated=24, rotary_axes=(0, 1, 2) * 3 + (0, 0, 1)),
     "widest-keys-as-values": spec_of(9, 1, 512, normalised=True, rotated=128, value_norm=True, values_from_keys=True),
     "int8-value-norm": spec_of(2, 1, 32, normalised=True, value_norm=True, kv_bits=8),
     "shared-window": spec_of(2, 1, 32, normalised=True, window=70, shared_kv=True),
@@ -124,8 +134,9 @@ def test_awkward_shapes(bench, card, name):
     decode = [[(0, 1)], [(64, 1)], [(1700, 1)], [(15, 1), (16, 1), (200, 1)], [(5 * i, 1) for i in range(33)]]
     decode.append([(3, 1)] * 32 + [(900, 1), (0, 1), (700, 1)])  # long ones among short, past a warp's first count
     prefill = [[(0, 2)], [(0, 67)], [(130, 1), (61, 9), (0, 1), (64, 20)]]
+    verify = [[(0, 8), (0, 0)], [(1660, 4), (0, 0)], [(61, 7), (5, 1), (130, 2), (200, 8), (0, 0)]]
     few = card.kind == "emulated" and card.arch != "sm_90"
-    check_attention(bench, AWKWARD[name], [decode[3], prefill[2]] if few else decode + prefill)
+    check_attention(bench, AWKWARD[name], [decode[3], prefill[2], verify[2]] if few else decode + prefill + verify)
 
 
 WGMMA = {
@@ -153,6 +164,7 @@ REAL = {
     "qwen": spec_of(28, 4, 128, normalised=True),
     "gpt-oss": spec_of(64, 8, 64, window=128, sinks=True),
     "qwen3.5": spec_of(24, 4, 256, normalised=True, rotated=64, gated=True),
+    "qwen3-vl": spec_of(32, 8, 128, normalised=True, rotary_axes=(0, 1, 2) * 20 + (0,) * 4),
     "gemma4-global": spec_of(16, 2, 512, normalised=True, rotated=128, value_norm=True, values_from_keys=True),
     "gemma4-shared-int4": spec_of(8, 1, 512, normalised=True, shared_kv=True, kv_bits=4),
     "llama-int8": spec_of(32, 8, 128, kv_bits=8),
@@ -167,4 +179,5 @@ def test_real_sizes(bench, name):
     decode = [[(37 * i % 700, 1) for i in range(batch)] for batch in (2, 5, 16, 31, 64, 130)]
     long = [[(40_000, 1)], [(0, 1500)], [(3000, 300), (511, 1), (0, 129)]]
     uneven = [[(200, 1)] * 40 + [(9000, 1)] + [(70, 1)] * 23, [(6000, 1), (100, 70), (5000, 1), (64, 1)]]
-    check_attention(bench, REAL[name], decode + long + uneven)
+    verify = [[(16_000, 4), (0, 0)], [(40 * i, 1 + i % 8) for i in range(50)] + [(9000, 8), (0, 0)]]
+    check_attention(bench, REAL[name], decode + long + uneven + verify)

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lmkiln
+from lmkiln.artifacts.adapter_slots import tiles_of
 from lmkiln.runtime.executors.batch import Batch, SeqSlice, StepShape
 from lmkiln.runtime.executors.cuda_graphs import GraphShapes
 from lmkiln.runtime.loader import load_model
@@ -60,9 +61,16 @@ def test_sequences_keep_their_pages_as_they_join_move_and_leave(enter, checkpoin
 def test_every_step_that_serving_makes_has_a_graph(max_sequences, data):
     sequences = data.draw(st.integers(1, max_sequences))
     tokens = data.draw(st.just(sequences) | st.integers(sequences, 2048))
-    step = StepShape(tokens, sequences, data.draw(st.integers(0, sequences)))
-    shape = GraphShapes(2048, max_sequences, padded_sequences=257).holding(step)
+    longest = data.draw(st.integers(-(-tokens // sequences), tokens - sequences + 1))
+    verifies = tokens > sequences and longest <= 8 and tokens <= 256
+    lengths = [1] * (sequences - 1) + [tokens - sequences + 1]
+    tiles = len(tiles_of((data.draw(st.integers(-1, 2)) if index < 6 else 0, n) for index, n in enumerate(lengths)))
+    step = StepShape(tokens, sequences, data.draw(st.integers(0, tokens if verifies else sequences)), tiles)
+    shapes = GraphShapes(2048, max_sequences, padded_sequences=257, adapters=3)
+    shape = shapes.holding(step, longest)
+    assert shape in shapes.all
     assert all(padded >= size for padded, size in zip(shape, step, strict=True))
-    assert (shape.tokens == shape.sequences) == (tokens == sequences), "the kernels would mistake its kind"
+    kinds = shape.tokens == shape.sequences, shape.tokens < shape.sequences, shape.tiles == 1
+    assert kinds == (tokens == sequences, verifies, tiles == 1), "the kernels would mistake its kind"
     assert shape.tokens == tokens or shape.sequences > sequences, "padding would write to a request's page"
     assert shape.tokens <= max(8, min(2 * tokens, tokens + 127))

@@ -25,6 +25,7 @@ from lmkiln.plugins.tensorrt.plugin import plugins_of
 from lmkiln.runtime.sessions import tensorrt as executors
 
 STANDARD_OPS = {
+    "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "Add": torch.add,
     "Sub": torch.sub,
     "Min": torch.minimum,
@@ -167,8 +168,9 @@ class Context:
                 else:
                     outputs = STANDARD_OPS[node.op_type](*inputs, **{a.name: a.value for a in node.attributes.values()})
                 values |= zip(node.outputs, [outputs] if torch.is_tensor(outputs) else outputs, strict=True)
-            [result] = (value for value in self.graph.outputs if value.name in ("logits", "features"))
-            self._bound(result, values[result].shape).copy_(values[result])
+            for result in self.graph.outputs:
+                if not result.name.endswith(".in_place"):
+                    self._bound(result, values[result].shape).copy_(values[result])
         return True
 
     def _change(self):

@@ -35,6 +35,7 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) { return (bits & mask) | set; }
 template <typename Value> void store_if(bool condition, Value* place, Value value) { if (condition) *place = value; }
 inline void prefetch(const void*) {}
+inline void prefetch_to_l2(const void*) {}
 inline char* shared_memory() { return emulator::self->block->shared; }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
