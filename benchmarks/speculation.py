@@ -10,7 +10,6 @@ import inspect
 import json
 import random
 import statistics
-import textwrap
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from pathlib import Path
 import torch
 
 import lmkiln
-from lmkiln.artifacts.plans import pages_for
+from lmkiln.artifacts import plans
 from lmkiln.plugins.cuda.timing import time_runs
 from lmkiln.runtime.core.loop import Loop
 from lmkiln.runtime.core.request import Request
@@ -34,12 +33,12 @@ PROMPT, ANSWER, ROUNDS = 512, 512, 3
 PASSAGE = (
     "The harbour library opens at nine on weekdays and at ten on Saturdays. Members may borrow up to twelve books at a "
     "time, and may renew each of them twice, unless another reader has asked for it. The reading room on the second "
-    "floor is kept silent, and has forty desks, each with a lamp and a socket. Maps and newspapers stay in the building."
+    "floor is kept silent, and has forty desks, each with a lamp and a socket. Maps stay in the building."
 )
 EDITS = [
     f"Repeat this text exactly, but write Sundays in the place of Saturdays.\n\n{PASSAGE}",
     f"Quote this notice in full, word for word.\n\n{PASSAGE}",
-    f"Rename `margin` to `prefix` in this function, and give all of it.\n\n```python\n{inspect.getsource(textwrap.dedent)}```",
+    f"Rename `tokens` to `count` in this code.\n\n```python\n{inspect.getsource(plans.window_span)}```",
 ]
 CHATS = ["Why is the sky blue?", "Suggest a plan for a day in Lisbon.", "Explain how a refrigerator works."]
 
@@ -69,7 +68,7 @@ class Simulated(Proposer):
 def step_ms(model: LoadedModel, context: int, tokens: int) -> float:
     """On the device: one sequence's step, and the sampling of its rows."""
     executor = model.executor
-    pages = list(range(pages_for(context + tokens, executor.plan.page_size)))
+    pages = list(range(plans.pages_for(context + tokens, executor.plan.page_size)))
     seq, rows = SeqSlice([1] * tokens, context, pages, tokens, slot=0), [Row(SamplingParams(), 0.0)] * tokens
     executor.forward(Batch([seq]))
     batch = Batch([dataclasses.replace(seq, known_pages=len(pages))])
