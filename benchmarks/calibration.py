@@ -37,7 +37,7 @@ def one_layer(model: Model, quantiser: CalibratedQuantiser, samples: list[list[i
         calibrate(graph, quantiser, samples, journal, ranks, lambda share: forward.append(time.perf_counter()))
         seconds = forward[-1] - forward[-3]  # a layer is two blocks
         if refined:  # it runs forward through the embedding and the layers, and ends by going back through the first
-            refine(graph, quantiser, samples, journal, ranks, lambda share: marks.append(time.perf_counter()))
+            refine(graph, quantiser, samples, journal, ranks, lambda share: marks.append(time.perf_counter()), False)
             seconds += (marks[4] - marks[2]) + (marks[-1] - marks[-3])
     return seconds
 

@@ -36,7 +36,7 @@ class TokenFeed:
     """
 
     def __init__(self, sequences: Sequence[Sequence[int]]) -> None:
-        self._sequences = sequences
+        self.sequences = sequences
         self.lengths = [len(sequence) for sequence in sequences]
         starts = [0, *itertools.accumulate(self.lengths)]
         arrays = {
@@ -63,7 +63,7 @@ class TokenFeed:
 
     def _image_input(self, value: ir.Value) -> Tensor:
         is_mask, parts = value.name == plans.IMAGE_MASK, []
-        for sequence in self._sequences:
+        for sequence in self.sequences:
             parts.append(torch.zeros(len(sequence), *shape_of(value)[1:]))
             for start, features in sequence.images if isinstance(sequence, MultimodalSample) else ():
                 parts[-1][start : start + len(features)] = 1 if is_mask else features

@@ -68,16 +68,20 @@ class Quantisation:
     def calibrate(self, journal: Journal, progress: Progress = lambda share: None) -> None:
         """Runs this rank's share of the calibration."""
         if isinstance(self.quantiser, CalibratedQuantiser) and self.samples:
-            passes = (calibrate, refine) if self._options.refine else (calibrate,)
-            for index, run in enumerate(passes):
-                run(
-                    self.graph,
-                    self.quantiser,
-                    self.samples,
-                    journal,
-                    self._ranks,
-                    part_of(progress, index, len(passes)),
-                )
+            work, passes = (self.graph, self.quantiser, self.samples, journal, self._ranks), 1 + self._options.refine
+            calibrate(*work, part_of(progress, 0, passes))
+            if self._options.refine:
+                refine(*work, part_of(progress, 1, passes), self._rewrites)
+
+    @property
+    def refined_tokens(self) -> int:
+        """How many this rank refines on."""
+        return self._options.refine * (1 + self._rewrites) * sum(map(len, self.samples)) // self._ranks.count
+
+    @property
+    def _rewrites(self) -> bool:
+        """The built-in text is short. One that the user chose is what the model should fit."""
+        return self._options.calib is None
 
     def run(self, journal: Journal, spill: Spill, progress: Progress) -> tuple[ir.Graph, list[LinearReport]]:
         assert self.quantiser is not None

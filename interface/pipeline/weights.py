@@ -95,9 +95,10 @@ class WeightBuilder:
         self.held_out = self._evaluation_sequences() if measurable else []
 
         if self.quantisation.quantiser and self.tokens:
-            estimates = [resources.calibration_bytes, *[resources.refinement_bytes] * spec.options.refine]
-            share = self.tokens // spec.ranks.count
-            work = max(estimate(self.state.graph, self.quantisation.quantiser, share) for estimate in estimates)
+            graph, quantiser = self.state.graph, self.quantisation.quantiser
+            work = resources.calibration_bytes(graph, quantiser, self.tokens // spec.ranks.count)
+            if spec.options.refine:
+                work = max(work, resources.refinement_bytes(graph, quantiser, self.quantisation.refined_tokens))
             resources.require_memory(work, build.device, "Calibration", "lower --calib-samples")
         if self.held_out:
             work = resources.evaluation_bytes(self.outline, 2, sum(map(len, self.held_out)))
@@ -112,7 +113,7 @@ class WeightBuilder:
         others = (graph.initializers for graph in (tower, self.state.draft) if graph is not None)
         stored = resources.stored_bytes(ChainMap(weights, *others).values())
         if self._spec.options.refine:  # which journals them again, and gives up its spill before any are written
-            spilled = resources.spilled_bytes(self.quantisation.graph, self.tokens // self._spec.ranks.count)
+            spilled = resources.spilled_bytes(self.quantisation.graph, self.quantisation.refined_tokens)
             stored, made = max(stored, spilled), 2 * made
         return stored + max(made - journalled_bytes(self._build.output), 0)
 

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from lmkiln.artifacts.folds import FOLDS, INPUT_SCALES, OUTPUT_SCALES
 from lmkiln.artifacts.manifest import STARVED_BELOW, LinearReport
-from lmkiln.compiler.ir.evaluator import Progress, part_of, split_into_blocks
-from lmkiln.compiler.ir.feeds import token_feeds
+from lmkiln.compiler.ir.evaluator import Evaluator, Progress, part_of, split_into_blocks
+from lmkiln.compiler.ir.feeds import TokenFeed, token_feeds
 from lmkiln.compiler.ir.graph import add_weight, op_of, weight_of
 from lmkiln.compiler.ir.linears import GraphLinear, linears_of
 from lmkiln.compiler.ir.ops import Linear
@@ -33,6 +33,8 @@ _LEAST, _MOST = 0.1, 30.0  # that a token weighs, where the mean gradient weighs
 _ROW_GROUPS = 8  # which are rounded in turn. Twice as many gain nothing
 _MOST_OUTPUTS = 12288  # that have a G, which takes 0.6 GB. That leaves out a large gate_up, which gains the least
 _DAMPING = 0.1  # of G's diagonal
+_REWRITTEN_SHARE = 0.5  # of the tokens
+_REWRITTEN_KEYS = 1 << 20  # where those of the rewritten batches start
 
 
 @torch.inference_mode(False)  # whatever the caller is in
@@ -43,8 +45,12 @@ def refine(
     journal: Journal,
     ranks: CalibrationGroup,
     progress: Progress,
+    rewrite: bool,
 ) -> None:
-    """Fills the next stage of a finished calibration's journal, from the last block to the first. The head is left."""
+    """Fills the next stage of a finished calibration's journal, from the last block to the first. The head is left.
+
+    With `rewrite` it also sees the model's own version of each sample, so that it fits the samples' subjects less.
+    """
     in_layers, results, blocks = replace(quantiser, head=False), journal.stage(STAGE), split_into_blocks(graph)
     covered = [index for index, block in enumerate(blocks) if any(map(in_layers.covers, block))][::-1]
     finished = resume(results, ranks, len(covered), "refinement")
@@ -53,6 +59,8 @@ def refine(
 
     calibrated = quantised(graph, quantiser, journal)[0] if ranks.writes else None
     feeds = dict(list(enumerate(token_feeds(samples)))[ranks.index :: ranks.count])
+    if rewrite:
+        feeds |= _rewritten(graph, feeds, ranks.device)
     stride = example_stride(samples)
     with backward_pass(feeds, ranks.device, journal.beside) as backward:
         backward.run_forward(blocks, covered[-1], part_of(progress, 0, 4))
@@ -98,6 +106,29 @@ def round_two_sided(quantiser: CalibratedQuantiser, problem: LinearProblem, fish
         groups.insert(0, parts := _round(quantiser, replace(problem, weight=weight[rows] + feedback)))
         errors[rows] = weight[rows] - quantiser.op.format.dequantise(*parts)
     return tuple(torch.cat(part)[order.argsort()] for part in zip(*groups, strict=True))
+
+
+def _rewritten(graph: ir.Graph, feeds: dict[int, TokenFeed], device: torch.device) -> dict[int, TokenFeed]:
+    """The batches again, under keys of their own, with some tokens drawn from the model's prediction of them.
+
+    That takes one pass. Writing whole texts would take one for each token, and gains little more.
+    """
+    copies = {}
+    for (key, feed), logits in zip(feeds.items(), Evaluator([*feeds.values()], device).run(graph), strict=True):
+        chances = torch.rand(len(logits), 2, generator=torch.Generator().manual_seed(key))
+        totals = logits.softmax(1).cumsum(1)
+        drawn = torch.searchsorted(totals, chances[:, :1].to(device) * totals[:, -1:]).flatten().cpu()
+        guesses = drawn.where(chances[:, 1] < _REWRITTEN_SHARE, -1).split(feed.lengths)
+        copies[_REWRITTEN_KEYS + key] = TokenFeed(
+            [
+                [
+                    sample[0],
+                    *(token if new < 0 else new for token, new in zip(sample[1:], after.tolist(), strict=False)),
+                ]
+                for sample, after in zip(feed.sequences, guesses, strict=True)
+            ]
+        )
+    return copies
 
 
 def _round(quantiser: CalibratedQuantiser, problem: LinearProblem) -> Parts:

@@ -25,6 +25,7 @@ _STEPS = 4  # of 32 inputs, in each warp of `lora_shrink`
 _OPERANDS = ("a", "b", "tiles")
 _EACH_TILE = Extent(factors={ADAPTER_TILES: 1})
 PREFETCHES = True
+BLOCKS = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ def _expand(kernels: KernelSet, shape: LowRankShape, product: str, gate: str | N
         32 * _WARPS,
         [product, "shrunk", "b", "tiles", "out"],
         2 * TILE_ROWS * len(shape.widths) * shape.rank,
+        blocks_per_sm=BLOCKS,
     )
 
 

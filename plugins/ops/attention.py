@@ -26,7 +26,6 @@ MAX_HEAD_DIM = 512
 
 _TILE = 16  # rows of a tensor-core tile, and keys of a decode slice
 _FEW_SEQUENCES = 8
-VERIFY = (4, 3, 2)
 _PAGING = ("qkv", "cache", "positions", "query_starts", "page_table")
 
 
@@ -84,11 +83,12 @@ def _split_kv(kernels: KernelSet, spec: AttentionSpec, config: Constants, querie
         return Variant((launch,), max_rows, decode_only=True, workspace_bytes=COUNTER_BYTES + partials * partial_bytes)
 
     limit = kernels.architecture.shared_bytes
-    if queries == 1 and spec.kv_bits < 16 and 2 * shared_bytes(8, 2) <= limit:  # unpacking makes each warp slower
+    # Unpacking makes each warp slower, as do more queries. A verifying step has so few blocks that one may fill an SM.
+    if (2 if queries == 1 else 1) * shared_bytes(8, 2) <= limit and (queries > 1 or spec.kv_bits < 16):
         return [variant(8, 2, 2)]
     if 2 * shared_bytes(4, 3) <= limit:
         # A short step gains more from blocks small enough to start beside the QKV GEMM than from a deep pipeline.
-        return [variant(4, 2, 3, _FEW_SEQUENCES), variant(4, 3, 2)] if queries == 1 else [variant(*VERIFY)]
+        return [variant(4, 2, 3, _FEW_SEQUENCES), variant(4, 3, 2)]
     warps, stages = next(choice for choice in [(4, 2), (4, 1), (2, 1), (1, 1)] if shared_bytes(*choice) <= limit)
     return [variant(warps, stages, 2)]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from lmkiln.artifacts.formats.activations import UNROUNDED
 from lmkiln.artifacts.formats.base import KernelFormat, WeightFormat
+from lmkiln.artifacts.formats.fp4 import Fp4
 from lmkiln.artifacts.formats.layouts import CHUNK, TILE
 from lmkiln.artifacts.programs.cuda import (
     COUNTER_BYTES,
@@ -169,7 +170,8 @@ class MmaConfig(GemmConfig):
     def launch(
         self, kernels: KernelSet, shape: GemmShape, header: str, more: Constants, rows: Extent, arguments: Sequence[str]
     ) -> Launch:
-        scale_afterwards = self.rows <= 16 and shape.kernel.zero_points and not kernels.architecture.is_volta
+        few_rows = self.rows == 1 if isinstance(shape.format, Fp4) else self.rows <= 16 and shape.kernel.zero_points
+        scale_afterwards = few_rows and not kernels.architecture.is_volta
         return kernels.launch(
             header,
             {**self._constants(shape), "SCALE_AFTERWARDS": scale_afterwards, **more},

@@ -32,6 +32,8 @@ class RecurrentScheduler(Scheduler[AnySequence]):
     the state that it had, and its next step runs the accepted tokens again.
     """
 
+    _drafts_cross_pages = False  # snapshots are taken at the pages' ends
+
     def __init__(
         self,
         states: BlockManager,
@@ -63,10 +65,10 @@ class RecurrentScheduler(Scheduler[AnySequence]):
             self._let_go(self._read.pop())
         return scheduled
 
-    def room_for_draft(self, entry: ScheduledSeq[AnySequence]) -> int:
+    def make_room_for_draft(self, entry: ScheduledSeq[AnySequence], wanted: int) -> int:
         """None for a step that reads a snapshot, since that is no longer held."""
         source, target = entry.state_slots
-        return super().room_for_draft(entry) if source == target else 0
+        return super().make_room_for_draft(entry, wanted) if source == target else 0
 
     def add_draft(self, entry: ScheduledSeq[AnySequence], tokens: Sequence[int]) -> None:
         if self.states.free:

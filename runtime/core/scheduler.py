@@ -83,6 +83,8 @@ class Scheduler(Generic[AnySequence]):
     - When pages run out, the youngest sequence of the caller with the most is preempted, and later recomputed.
     """
 
+    _drafts_cross_pages = True
+
     def __init__(
         self,
         pages: BlockManager,
@@ -161,9 +163,15 @@ class Scheduler(Generic[AnySequence]):
         """The sequences of the next step, if all of them decode and none has come or gone. Otherwise none."""
         return self._unfinished() if self._stalled else []
 
-    def room_for_draft(self, entry: ScheduledSeq[AnySequence]) -> int:
-        """How many tokens may follow it. They stay within its last page, so that no draft ever costs a page."""
-        return min(-entry.end % self._page_size, entry.sequence.max_length - entry.end - 1)
+    def make_room_for_draft(self, entry: ScheduledSeq[AnySequence], wanted: int) -> int:
+        """How many of those tokens may follow it. It gets its next page early, unless another sequence may need it."""
+        sequence = entry.sequence
+        wanted = min(wanted, sequence.max_length - entry.end - 1)
+        lacks_a_page = entry.end + wanted > len(sequence.pages) * self._page_size
+        if lacks_a_page and self._drafts_cross_pages and self.pages.free > len(self._decoding):
+            sequence.pages += self.pages.take(1)
+            sequence.known_pages += 1
+        return min(wanted, len(sequence.pages) * self._page_size - entry.end)
 
     def add_draft(self, entry: ScheduledSeq[AnySequence], tokens: Sequence[int]) -> None:
         """Has the step just planned run those too. `accept` must follow, before the next is planned."""

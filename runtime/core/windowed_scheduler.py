@@ -13,6 +13,8 @@ class WindowedScheduler(Scheduler[AnySequence]):
     cache until it is evicted, and a prefix is reused as far as the window at its end is still there.
     """
 
+    _drafts_cross_pages = False  # the window's pages change there
+
     def __init__(
         self,
         window: int,

@@ -66,7 +66,7 @@ def test_it_lowers_the_kl_on_other_text(checkpoint, tmp_path, family):
     graph, quantiser = graph_of(checkpoint(family)), Awq.in_groups(32, kept=frozenset({"layers.1.o"}))
     samples, others = ([models.some_tokens(290 + i, first + i) for i in range(12)] for first in (20, 0))
     before, reports = calibrated(graph, quantiser, tmp_path, samples)
-    refine.refine(graph, quantiser, samples, journal := Journal(tmp_path / "journal", "test"), ALONE, quietly)
+    refine.refine(graph, quantiser, samples, journal := Journal(tmp_path / "journal", "test"), ALONE, quietly, False)
     after, new_reports = refine.refined(before.clone(), reports, journal)
     old, new = measure_quality(graph, [before, after], others, CPU, quietly)
     assert new.kl < 0.95 * old.kl

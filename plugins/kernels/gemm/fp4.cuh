@@ -10,6 +10,8 @@ template <int GROUP>
 struct Fp4Weights {
   static constexpr Scaling SCALING = Scaling::TWO_LEVEL;
 
+  static INLINE unsigned rotate_right(unsigned word, int bits) { return word >> bits | word << (32 - bits); }
+
   struct Record {
     // Word s of a lane is its whole fragment for inputs 16s.. of that half, its bits placed to suit `unpack_codes`.
     Vector codes[2][32];
@@ -21,6 +23,18 @@ struct Fp4Weights {
     } scales[2][8];
   };
 
+  // One group's, for both features. In bfloat16 they are 2^112 times as large, which sets three bits of exponent.
+  static INLINE Pair unpack_scales(unsigned word, int group) {
+    const unsigned placed = group % 2 ? rotate_right(word, 8) : word;
+    return BFLOAT16 ? mask_and_set(placed, 0x0ff00ff0, 0x70007000) : placed & 0x7f807f80;
+  }
+
+  // Those of inputs 16 * step.. of the chunk, for the lane's two features.
+  static INLINE float2 scales_at(const Record& record, int step) {
+    const unsigned group = step % 4u * 16 / GROUP;
+    return to_floats(unpack_scales(record.scales[step / 4u][operand_lane() / 4].words[group / 2], group));
+  }
+
   struct Codes {
     Vector words;
     typename Record::Scales scales;
@@ -30,8 +44,6 @@ struct Fp4Weights {
       words = record.codes[half][lane];
       scales = record.scales[half][lane / 4];
     }
-
-    static INLINE unsigned rotate_right(unsigned word, int bits) { return word >> bits | word << (32 - bits); }
 
     // No four shifts of the mask cover a word. So a register whose bits must move by different distances takes them
     // out, and multiplies by a sum of powers of two; the strays carry into no bit of the mask. That makes nine
@@ -50,15 +62,10 @@ struct Fp4Weights {
       UNROLL for (int i = 0; i < 4; ++i) fragment[i] &= BFLOAT16 ? 0x81c081c0 : 0x8e008e00;
     }
 
-    // Those of features 2g and 2g + 1. In bfloat16 they are 2^112 times as large, which sets three bits of exponent.
-    INLINE Pair scales_of(int group) const {
-      const unsigned word = scales.words[group / 2], placed = group % 2 ? rotate_right(word, 8) : word;
-      return BFLOAT16 ? mask_and_set(placed, 0x0ff00ff0, 0x70007000) : placed & 0x7f807f80;
-    }
-
     INLINE void unpack_weights(Pair (&fragment)[4], int step) const {
       unpack_codes(fragment, words.pairs[step]);
-      const Pair both = scales_of(step * 16 / GROUP);
+      const int group = step * 16 / GROUP;
+      const Pair both = unpack_scales(scales.words[group / 2], group);
       UNROLL for (int i = 0; i < 4; ++i)
         fragment[i] = multiply_pairs(fragment[i], i % 2 ? broadcast<1>(both) : broadcast<0>(both));
     }

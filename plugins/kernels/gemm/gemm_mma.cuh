@@ -174,6 +174,7 @@ struct GemmMma : ChunkProduct<Config> {
       if (++slot == STAGES) slot = 0, lap ^= 1;
     }
     if constexpr (FIXED_POINT) FixedPointChunk::join_digits(sums);
+    if constexpr (Base::BY_COLUMNS) Base::Multiplier::join_columns(sums);
 
     const Epilogue epilogue{out, bias, row_scales, feature_scales, rows};
     Results results[TILES];

@@ -5,7 +5,7 @@ It deals in counts and seconds, and never sees a token.
 
 import itertools
 import statistics
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -14,6 +14,7 @@ _WORTHWHILE = 1.05  # times the plain speed. Less is within what stopping the ov
 _TRIAL_SHARE = 0.01  # of the time, that it may lose on drafts that are not expected to pay
 _MEMORY = 0.97  # what is left of a grade's counts, after each further draft of that grade
 _TIMINGS, _FEWEST_TIMINGS = 5, 3  # whose median is a kind of step's time
+_DECISION_STEPS = 8  # that a decision stands for
 _RETIMED_AFTER = 256  # verifying steps, since contexts grow
 # A verifying step that has not been timed is taken to cost a plain one, and these shares of it more.
 _GUESSED_COST, _GUESSED_ROW_COST = 0.1, 0.01
@@ -26,8 +27,12 @@ class _Acceptance:
     right: float = 1.0
     tried: float = 2.0
 
+    @property
+    def chance(self) -> float:
+        return self.right / self.tried
+
     def expected(self, depth: int) -> float:
-        return sum((self.right / self.tried) ** place for place in range(1, depth + 1))
+        return sum(self.chance**place for place in range(1, depth + 1))
 
 
 @dataclass
@@ -52,6 +57,8 @@ class Policy:
         self._acceptance = defaultdict[int, _Acceptance](_Acceptance)
         self._times = defaultdict[int, _Times](_Times)
         self._debt = 0.0  # seconds
+        self._decisions: dict[object, int] = {}  # the device idles while a verifying step is planned, so they are kept
+        self._steps = 0
 
     @property
     def may_try(self) -> bool:
@@ -59,14 +66,20 @@ class Policy:
 
     def has_hope(self, sequences: int, spare_rows: int) -> bool:
         """Whether it would draft if every sequence had the best grade. If not, none need be asked for its own."""
-        best = max(self._acceptance, key=lambda grade: self._acceptance[grade].expected(1), default=0)
-        return self.depth(sequences, Counter({best: sequences}), max(spare_rows, sequences)) > 0
+        best = max(self._acceptance, key=lambda grade: self._acceptance[grade].chance, default=0)
+        return self.depth(sequences, {best: sequences}, max(spare_rows, sequences)) > 0
 
     def depth(self, sequences: int, grades: Mapping[int, int], spare_rows: int) -> int:
         """`grades` counts the sequences that have a draft of each. The step has room for `spare_rows` of drafts."""
-        times, drafts = self._times_of(sequences), sum(grades.values())
-        if len(times.plain) < _FEWEST_TIMINGS or not drafts:
+        if len(self._times_of(sequences).plain) < _FEWEST_TIMINGS or not grades:
             return 0
+        question = sequences, *grades.items(), spare_rows, self.may_try
+        if question not in self._decisions:
+            self._decisions[question] = self._best_depth(sequences, grades, spare_rows)
+        return self._decisions[question]
+
+    def _best_depth(self, sequences: int, grades: Mapping[int, int], spare_rows: int) -> int:
+        times, drafts = self._times_of(sequences), sum(grades.values())
         plain, best = statistics.median(times.plain), (0.0 if self.may_try else _WORTHWHILE, 0)
         for depth in itertools.takewhile(lambda depth: depth * drafts <= spare_rows, _DEPTHS):
             if timed := times.verifying.get(_kind(sequences, depth, drafts)):
@@ -82,6 +95,7 @@ class Policy:
     def note_plain(self, sequences: int, seconds: float) -> None:
         self._times_of(sequences).plain.append(seconds)
         self._debt = max(self._debt - _TRIAL_SHARE * seconds, 0)
+        self._count_step()
 
     def note_verified(
         self, sequences: int, depth: int, drafts: Iterable[tuple[int, int, int]], seconds: float, is_typical: bool
@@ -101,6 +115,12 @@ class Policy:
         times.verified += 1
         if times.verified == _RETIMED_AFTER:
             del self._times[_rounded(sequences)]
+        self._count_step()
+
+    def _count_step(self) -> None:
+        self._steps += 1
+        if self._steps % _DECISION_STEPS == 0:
+            self._decisions.clear()
 
     def _times_of(self, sequences: int) -> _Times:
         return self._times[_rounded(sequences)]

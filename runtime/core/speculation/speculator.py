@@ -55,10 +55,9 @@ class Speculator:
             return
         counts, spare_rows = {}, self._max_rows - sum(entry.end - entry.start for entry in scheduled)
         for index, entry in enumerate(scheduled):
-            room = min(scheduler.room_for_draft(entry), VERIFIED_TOKENS - (entry.end - entry.start), spare_rows)
-            if entry.sequence in plan.grades and room > 0:
-                counts[index] = min(plan.depth, room)
-                spare_rows -= counts[index]
+            wanted = min(plan.depth, VERIFIED_TOKENS - (entry.end - entry.start), spare_rows)
+            if entry.sequence in plan.grades and (room := scheduler.make_room_for_draft(entry, wanted)) > 0:
+                counts[index], spare_rows = room, spare_rows - room
         if requests := [scheduled[index].sequence for index in counts]:
             plan.catches_up = any(map(self._proposer.is_behind, requests))
             for index, tokens in zip(counts, self._proposer.propose(requests, [*counts.values()]), strict=True):

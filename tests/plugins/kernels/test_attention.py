@@ -72,9 +72,8 @@ def check_attention(bench, spec, steps):
         qkv = bench.random(len(positions), spec.head_dim * sum(spec.projected.values()))
         paging, before = (positions, starts, table), unpack(spec, cache)
 
-        axes = [torch.randint(3000, (len(positions), 3), dtype=torch.int32, device=bench.device)] * bool(
-            spec.rotary_axes
-        )
+        lagging = (positions[:, None] * bench.integers([5, 6, 7]) // 8).int()  # as images make positions lag
+        axes = [lagging] if spec.rotary_axes else []
         padding = (len(positions) + 1 - len(step)) * (len(step) < len(listed))
         padded = torch.cat([starts, starts[-1:].repeat(padding)]), torch.cat([given, given[:1].repeat(padding, 1)])
         actual = run(qkv, cache, positions, padded[0], padded[1].to(bench.device), *axes, *gains, *sinks)
