@@ -79,14 +79,16 @@ def step_ms(model: LoadedModel, context: int, tokens: int) -> float:
 
 
 def tokens_per_s(model: LoadedModel, loop: Loop, clients: int) -> float:
-    """Of the answers, over the wall time from the prompts' arrival."""
+    """Over the wall time from the first token to the last."""
     vocabulary, sampling = model.sampler.vocabulary, SamplingParams(max_tokens=ANSWER if clients == 1 else ANSWER // 2)
     for _ in range(clients):
         loop.add(Request(random.choices(range(vocabulary), k=PROMPT), sampling, model.executor.context, (), None))
+    while not (first := loop.step()):
+        pass
     start = time.perf_counter()
     while loop.busy:
         loop.step()
-    return clients * sampling.max_tokens / (time.perf_counter() - start)
+    return (clients * sampling.max_tokens - len(first)) / (time.perf_counter() - start)
 
 
 def simulate(artifact: Path) -> None:

@@ -21,11 +21,10 @@ from lmkiln.plugins.ops.gemm import gemm
 from lmkiln.plugins.ops.gemm_configs import GemmConfigs, GemmShape
 
 _WARPS = 8
-_STEPS = 4  # of 32 inputs, in each warp of `lora_shrink`
+BLOCKS = None
+_STEPS = 2  # of 32 inputs, in each warp of `lora_shrink`
 _OPERANDS = ("a", "b", "tiles")
 _EACH_TILE = Extent(factors={ADAPTER_TILES: 1})
-PREFETCHES = True
-BLOCKS = None
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def adapted_gemm(kernels: KernelSet, linear: GemmShape, shape: LowRankShape, con
 def _shrink(kernels: KernelSet, shape: LowRankShape) -> Launch:
     return kernels.launch(
         "adapters/lora_shrink.cuh",
-        _config(shape, K=shape.k, STEPS=_STEPS, PREFETCHES=PREFETCHES),
+        _config(shape, K=shape.k, STEPS=_STEPS),
         [_EACH_TILE, len(shape.widths) * shape.rank // 16, shape.splits],
         32 * _WARPS,
         ["x", *_OPERANDS, "shrunk"],

@@ -100,7 +100,7 @@ def build_in_this_process(library: Library, job: BuildJob, folder: Path) -> byte
     made = {layer.name for layer in layers if layer.type == trt.LayerType.PLUGIN_V3}
     if lost := [name for name in job.plugin_nodes if name not in made]:
         raise CheckError(f"{library} did not make a plugin of {lost[0]}, so it would not run our kernels.")
-    with library.building(config, job.arch):
+    with library.building(config, job.arch, bool(plugins)):
         engine = builder.build_serialized_network(network, config)
         require(engine is not None, f"build the engine for {job.arch}")
     return bytes(engine)

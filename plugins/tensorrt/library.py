@@ -54,7 +54,7 @@ class Library(ABC):
         """Why it cannot build that engine on this machine, if it cannot."""
 
     @abstractmethod
-    def building(self, config: Any, arch: str) -> contextlib.AbstractContextManager[None]:
+    def building(self, config: Any, arch: str, plugins: bool) -> contextlib.AbstractContextManager[None]:
         """Aims a builder config at an architecture, for the length of a build."""
 
     def child_library_folder(self, scratch: Path) -> Path | None:
@@ -92,7 +92,7 @@ class TensorRT(Library):
         return self.driver_refusal()
 
     @contextlib.contextmanager
-    def building(self, config: Any, arch: str) -> Iterator[None]:
+    def building(self, config: Any, arch: str, plugins: bool) -> Iterator[None]:
         name = f"tensorrt/{self.version}-{arch}.timings"
         config.set_timing_cache(config.create_timing_cache(read_cached(name)), ignore_mismatch=True)
         yield
@@ -117,11 +117,12 @@ class TensorRTRTX(Library):
         return None
 
     @contextlib.contextmanager
-    def building(self, config: Any, arch: str) -> Iterator[None]:
+    def building(self, config: Any, arch: str, plugins: bool) -> Iterator[None]:
         config.num_compute_capabilities = 1
         if not config.set_compute_capability(getattr(self.trt.ComputeCapability, self.architectures[arch]), 0):
             raise self.failure(f"build for {arch}")
-        config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or its contexts cannot be captured
+        if plugins:  # whose contexts are captured. In 1.6, an engine of standard layers with this flag cannot run
+            config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         yield
 
     def child_library_folder(self, scratch: Path) -> Path | None:

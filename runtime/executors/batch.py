@@ -1,5 +1,6 @@
 """One step's work, in the one form that is packed for the device and sent to the other ranks."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from lmkiln.artifacts import plans
 from lmkiln.artifacts.plans import Plan
 
 _ALIGNMENT = 64  # int32s; TensorRT wants 256 bytes
+_INLINE_BYTES = 1 << 16  # CUDA sends this much without waiting even if it is not pinned, which saves that time
 
 STATE_ROWS = "state_rows"  # int32 [tokens, 2]: the row of `HiddenStates` that each token reads, and the one it writes
 Tables = dict[str, Sequence[Sequence[int]] | npt.NDArray[np.int32]]  # the inputs that are matrices, by name
@@ -164,25 +166,11 @@ class PackedBatch:
             ],
         }
         self.outputs = len(lists[plans.LOGIT_ROWS])
-        sizes = {
-            plans.TOKEN_IDS: shape.tokens,
-            plans.POSITIONS: shape.tokens,
-            plans.QUERY_STARTS: shape.sequences + 1,
-            plans.LOGIT_ROWS: max(shape.outputs, 1),  # no plan takes an empty tensor
-            **{name: getattr(shape, _ROWS_OF.get(name, "sequences")) * width for name, width in widths.items()},
-        }
-
         self._widths = widths
-        self._spans, end = {}, 0
-        for name, size in sizes.items():
-            self._spans[name] = slice(end, end + size)
-            end += size + -size % _ALIGNMENT
-        self.host = torch.empty(end, dtype=torch.int32, pin_memory=pinned)
-
-        array: npt.NDArray[np.int32] = self.host.numpy()
-        array.fill(0)
+        self._spans, end = _layout(shape, *widths.items())
+        array = np.zeros(end, np.int32)
         for name, items in lists.items():
-            array[self._spans[name]][: len(items)] = items
+            array[self._spans[name].start : self._spans[name].start + len(items)] = items
         for name, rows in tables.items():
             places = array[self._spans[name]].reshape(-1, widths[name])
             if isinstance(rows, np.ndarray):
@@ -190,8 +178,28 @@ class PackedBatch:
             else:
                 for place, row in zip(places, rows, strict=False):
                     place[: len(row)] = row[: len(place)]
+        self.host = torch.from_numpy(array)
+        if pinned and array.nbytes > _INLINE_BYTES:
+            self.host = self.host.pin_memory()
 
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
         """The arrays within `host`, or within a copy of it."""
         views = {name: buffer[span] for name, span in self._spans.items()}
         return views | {name: views[name].view(-1, width) for name, width in self._widths.items()}
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: StepShape, *widths: tuple[str, int]) -> tuple[dict[str, slice], int]:
+    """Where each array lies, and their end."""
+    sizes = {
+        plans.TOKEN_IDS: shape.tokens,
+        plans.POSITIONS: shape.tokens,
+        plans.QUERY_STARTS: shape.sequences + 1,
+        plans.LOGIT_ROWS: max(shape.outputs, 1),  # no plan takes an empty tensor
+        **{name: getattr(shape, _ROWS_OF.get(name, "sequences")) * width for name, width in widths},
+    }
+    spans, end = {}, 0
+    for name, size in sizes.items():
+        spans[name] = slice(end, end + size)
+        end += size + -size % _ALIGNMENT
+    return spans, end

@@ -76,12 +76,12 @@ class PageTable:
         order = [self._spare_slot if seq.slot is None else seq.slot for seq in seqs]
         grown = [(seq.slot, seq) for seq in seqs if seq.slot is not None and seq.known_pages < len(seq.pages)]
         slotless = [(row, seq) for row, seq in enumerate(seqs) if seq.slot is None]
-        self._write(self._by_slot, grown)
         if grown or slotless or order != self._order:
+            self._write(self._by_slot, grown)
             rows = order + [self._spare_slot] * (len(self._order) - len(order))
             torch.index_select(self._by_slot, 0, self._upload(rows), out=self.in_step_order[: len(rows)])
             self._order = order
-        self._write(self.in_step_order, slotless)
+            self._write(self.in_step_order, slotless)
 
     def _write(self, table: Tensor, rows: Sequence[tuple[int, SeqSlice]]) -> None:
         """Adds each sequence's new pages to that row."""

@@ -98,7 +98,7 @@ class PluginSession(KernelSession):
 class PluginFreeSession(Session):
     """An engine of standard layers, with the weights inside. A run goes to the first profile that takes it.
 
-    No run is captured as a CUDA graph: TensorRT-RTX 1.6 fails in the first run of a context that is made for one.
+    No run is captured as a CUDA graph: TensorRT-RTX 1.6 cannot run such an engine if it was built for capture.
     """
 
     def __init__(self, files: PlanFiles, group: Communicator | None = None) -> None:

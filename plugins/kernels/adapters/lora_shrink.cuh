@@ -39,7 +39,7 @@ struct LoraShrink : LowRank<Config> {
     Vector factors[2][STEPS], inputs[2][STEPS];
     UNROLL for (int half = 0; half < 2; ++half) load(factors[half], a[slot][16 * blockIdx.y + 8 * half + g], true);
     const int rows[2] = {tile.rows[g], tile.rows[g + 8]}, own_row = tile.rows[threadIdx.x / 16];
-    if (Config::PREFETCHES) prefetch_b(b[slot]);
+    prefetch_b(b[slot]);
     wait_for_earlier_kernels();
     UNROLL for (int half = 0; half < 2; ++half)
       load(inputs[half], x + 1ll * rows[half] * ROW_VECTORS, 8 * half + g < count);

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 _DEPTHS = (1, 2, 3, 5, 7)
 _WORTHWHILE = 1.05  # times the plain speed. Less is within what stopping the overlap of steps costs
 _TRIAL_SHARE = 0.01  # of the time, that it may lose on drafts that are not expected to pay
+_CREDIT_STEPS = 4  # plain ones' time, that gains may save up. So one miss does not end a run of hits
 _MEMORY = 0.97  # what is left of a grade's counts, after each further draft of that grade
 _TIMINGS, _FEWEST_TIMINGS = 5, 3  # whose median is a kind of step's time
 _DECISION_STEPS = 8  # that a decision stands for
@@ -94,7 +95,7 @@ class Policy:
 
     def note_plain(self, sequences: int, seconds: float) -> None:
         self._times_of(sequences).plain.append(seconds)
-        self._debt = max(self._debt - _TRIAL_SHARE * seconds, 0)
+        self._debt -= _TRIAL_SHARE * seconds * (self._debt > 0)
         self._count_step()
 
     def note_verified(
@@ -108,8 +109,8 @@ class Policy:
             seen.tried = _MEMORY * seen.tried + min(accepted + 1, drafted)
             gained, count = gained + accepted, count + 1
         if times.plain:
-            worth = statistics.median(times.plain) * (1 + gained / sequences)
-            self._debt = max(self._debt + seconds - worth, 0)
+            plain = statistics.median(times.plain)
+            self._debt = max(self._debt + seconds - plain * (1 + gained / sequences), -_CREDIT_STEPS * plain)
         if is_typical:
             times.verifying[_kind(sequences, depth, count)].append(seconds)
         times.verified += 1

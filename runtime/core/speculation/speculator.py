@@ -34,7 +34,7 @@ class Speculator:
 
     def consider(self, decoding: Sequence[Request]) -> Speculation | None:
         proposer, policy, spare_rows = self._proposer, self._policy, self._max_rows - len(decoding)
-        if spare_rows < 1 or (policy and not policy.has_hope(len(decoding), spare_rows)):
+        if spare_rows < 1 or (policy and len(decoding) > 1 and not policy.has_hope(len(decoding), spare_rows)):
             return None
         may_catch_up, grades = policy is None or policy.may_try, {}
         for request in decoding[: min(proposer.most_requests or spare_rows, spare_rows)]:

@@ -138,8 +138,7 @@ class RtxWithItsDefaultTargets(libraries.TensorRTRTX):
     """Release 1.6 runs its default, portable engines on Hopper. That is outside NVIDIA's support matrix, so it is
     evidence for our lowering and executor here, and is not offered to users."""
 
-    def building(self, config, arch):
-        config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+    def building(self, config, arch, plugins):
         return contextlib.nullcontext()
 
 
