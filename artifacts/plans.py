@@ -54,6 +54,10 @@ AXIS_POSITIONS = "axis_positions"  # int32 [tokens, 3]: time, row and column, wh
 # What a vision tower takes and gives.
 PIXELS = "pixels"  # uint8 [tiles, size, size, 3], RGB
 FEATURES = "features"  # [tiles * tokens_per_tile, width]
+# At native resolution, `PIXELS` has the squares of whole images, and each patch has `AXIS_POSITIONS`. These pairs are
+# the inputs of `GroupAttention`, and the last two those of `AddInterpolated`.
+IMAGE_GROUPS, WINDOW_GROUPS = ("image_members", "image_places"), ("window_members", "window_places")
+POSITION_TAPS, POSITION_SHARES = "position_taps", "position_shares"
 
 # A plan of standard ops only reads its caches. It gives each one's new rows as an output whose name ends in this,
 # [tokens, 2, kv_heads, head_dim], and every sequence of a step must bring the same number of tokens. It gives each
@@ -226,7 +230,8 @@ class Plan:
     adapter_tolerance: Deviation | None = None
 
     # A vision tower's. The decoder's tolerance is in the manifest.
-    max_tiles: int = 0  # in one run
+    max_tiles: int = 0  # rows of `PIXELS`, in one run
+    max_images: int = 0  # in one run, at native resolution; 0 for any number
     probe_tolerance: Deviation | None = None
 
     @property

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lmkiln.artifacts.images import ImageTiling, VisionConfig
 from lmkiln.artifacts.plans import DTYPES, PlanKey
-from lmkiln.artifacts.probes import Deviation, Probe, row_errors, sketch
+from lmkiln.artifacts.probes import Deviation, Probe, probe_tiles, row_errors, sketch
 from lmkiln.compiler.ir.evaluator import (
     EXACT,
     Arithmetic,
@@ -17,7 +18,8 @@ from lmkiln.compiler.ir.evaluator import (
     evaluate_features,
     evaluate_side_by_side,
 )
-from lmkiln.compiler.ir.graph import op_of, shape_of
+from lmkiln.compiler.ir.feeds import tile_feed
+from lmkiln.compiler.ir.graph import op_of
 from lmkiln.compiler.ir.linears import linears_of
 from lmkiln.compiler.ir.ops.base import Op
 from lmkiln.compiler.ir.ops.routing import Route
@@ -31,6 +33,7 @@ _FLIP_MARGIN = 1.5  # a device flips only some of the near-ties, but perhaps in 
 _NEAR_TIES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _NONE = Deviation(0, 0)
 _PROBE_TILES = 2  # so that a tile that sees its neighbour is caught
+_PROBE_SQUARES = (7, 5)  # which fill no whole number of windows
 _FLOOR = 1e-3  # float32 differs by the order of its sums alone, which rounding the evaluator does not show
 
 
@@ -97,22 +100,27 @@ def tolerance_for(seen: Deviation, flipped: Deviation = _NONE) -> Deviation:
 
 
 def make_tower_probes(
-    tower: ir.Graph, dtypes: Collection[str], device: torch.device
+    tower: ir.Graph, config: VisionConfig, dtypes: Collection[str], device: torch.device
 ) -> tuple[Tensor, Tensor, dict[str, Deviation]]:
     """Tiles, the sketch of each one's features, and how far from those a correct plan of each type may stray."""
-    pixels = made_up_tiles(shape_of(tower.inputs[0])[1])
+    pixels = made_up_tiles(config.tiling, *_PROBE_SQUARES)
+    feed = tile_feed(probe_tiles(pixels, config.tiling), config)
     sketches = {
-        dtype: sketch(evaluate_features(tower, pixels, device, Arithmetic(DTYPES[dtype])))
+        dtype: sketch(evaluate_features(tower, feed, device, Arithmetic(DTYPES[dtype])))
         for dtype in dict.fromkeys(["float32", *dtypes])
     }
     expected = sketches["float32"]
     tolerances = {dtype: tolerance_for(Deviation.of(row_errors(sketches[dtype], expected))) for dtype in dtypes}
-    return pixels, expected.unflatten(0, (len(pixels), -1)), tolerances
+    return pixels, expected, tolerances
 
 
-def made_up_tiles(size: int) -> Tensor:
-    """Patches of colour with a little grain, so that activations are nearer a photograph's than noise would be."""
+def made_up_tiles(tiling: ImageTiling, rows: int, columns: int) -> Tensor:
+    """Patches of colour with a little grain, so that activations are nearer a photograph's than noise would be.
+
+    At native resolution each has that many squares.
+    """
+    shape = (rows * tiling.size, columns * tiling.size) if tiling.is_native else (tiling.size, tiling.size)
     generator = torch.Generator().manual_seed(0)
-    colours = F.interpolate(torch.rand(_PROBE_TILES, 3, 7, 7, generator=generator), (size, size), mode="bilinear")
+    colours = F.interpolate(torch.rand(_PROBE_TILES, 3, 7, 7, generator=generator), shape, mode="bilinear")
     grain = torch.rand(colours.shape, generator=generator)
     return (224 * colours + 31 * grain).to(torch.uint8).permute(0, 2, 3, 1).contiguous()

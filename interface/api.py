@@ -80,6 +80,7 @@ def load(
     enable_prefix_caching: bool = True,
     image_hosts: str | Sequence[str] = (),
     max_tiles: int | None = None,
+    max_pixels: int | None = None,
     session_len: int | None = None,
     max_batch_size: int | None = None,
     max_prefill_token_num: int | None = None,
@@ -91,8 +92,14 @@ def load(
     """Loads the plan that fits this machine and replays its probes. It answers correctly, or raises."""
     hosts = [image_hosts] if isinstance(image_hosts, str) else image_hosts
     limits = checked_limits(
-        session_len, max_batch_size, max_prefill_token_num, cache_max_entry_count, gpu_memory_utilization
+        session_len,
+        max_batch_size,
+        max_prefill_token_num,
+        cache_max_entry_count,
+        gpu_memory_utilization,
+        max_tiles,
+        max_pixels,
     )
     folder, extras = locate_artifact(os.fspath(artifact)), (adapter_folders(adapters), checked_speculation(speculate))
-    model = load_model(folder, target, tp, kv_bits, limits, hosts, max_tiles, *extras)
+    model = load_model(folder, target, tp, kv_bits, limits, hosts, *extras)
     return Engine(model, enable_prefix_caching)

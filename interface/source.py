@@ -20,11 +20,13 @@ from lmkiln.compiler.frontend.fields import Fields
 from lmkiln.compiler.frontend.lora import Merger, adapted_config
 from lmkiln.compiler.frontend.models.config import ModelConfig, parse_config
 from lmkiln.compiler.frontend.models.decoder import build_decoder
-from lmkiln.compiler.frontend.models.internvl.chat_template import with_conversation
-from lmkiln.compiler.frontend.models.internvl.config import VisionModel, parse_vision
-from lmkiln.compiler.frontend.models.internvl.tower import admit_images, build_tower
-from lmkiln.compiler.frontend.models.multimodal import TEXT_ONLY_TYPES, text_config
+from lmkiln.compiler.frontend.models.multimodal import MULTIMODAL_TYPES, decoder_config
 from lmkiln.compiler.frontend.models.specs import DecoderSpec
+from lmkiln.compiler.frontend.models.vision.families import VISION_FAMILIES
+from lmkiln.compiler.frontend.models.vision.internvl_template import with_conversation
+from lmkiln.compiler.frontend.models.vision.specs import VisionModel
+from lmkiln.compiler.frontend.models.vision.splicing import admit_images
+from lmkiln.compiler.frontend.models.vision.tower import build_tower
 from lmkiln.compiler.frontend.tokenizer.config import read_text_config
 from lmkiln.compiler.frontend.tokenizer.definition import tokenizer_definition
 from lmkiln.errors import UsageError
@@ -69,8 +71,8 @@ class SourceModel:
         values = overridden(read_config(folder), hf_overrides or {})
         merged = None if adapter is None else _open_adapter(adapter, folder)
         values = adapted_config(values, merged.changes) if merged else values
-        vision = parse_vision(values, folder.path)
-        language = vision.language if vision else _without_tower(values, text_only)
+        vision = _vision_of(values, folder.path, text_only)
+        language = decoder_config(Fields(values)) if str(values.get("model_type")) in MULTIMODAL_TYPES else values
         config, compiled = parse_config(language, session_len), None if text_only else vision
         skips_tower = compiled is None and language is not values
         if (definition := tokenizer_definition(_tokenizer_folder(folder, merged))) is None:
@@ -80,7 +82,9 @@ class SourceModel:
         text = read_text_config(folder.path, values, tokenizer.token_to_id)
         if merged:
             text = _overlaid(text, read_text_config(merged.folder.path, {}, tokenizer.token_to_id))
-        if vision:
+        if compiled and (missing := [token for token in compiled.tokens if tokenizer.token_to_id(token) is None]):
+            raise UsageError(f"The tokenizer lacks {', '.join(missing)}, so it does not belong to this vision model.")
+        if vision and vision.config.markup:
             text = with_conversation(text, vision, folder.path, tokenizer.token_to_id, bool(tokenizer.encode("")))
         tokenizer.config = text
         return cls(folder, values, language, config, text, definition, tokenizer, compiled, skips_tower, merged)
@@ -103,7 +107,7 @@ class SourceModel:
             build_tower(self.vision, checkpoint)  # claims its weights, so that only stray ones are left over
         graph = build_decoder(self.config, checkpoint)
         if self.vision:
-            admit_images(graph)
+            admit_images(graph, self.vision)
         if self.tokenizer is None and not random_weights:
             log.warning("%s has no %s, so the artifact will take only token ids.", self.folder.name, TOKENIZER_FILE)
         return graph
@@ -157,15 +161,15 @@ def _overlaid(base: TextConfig, adapters: TextConfig) -> TextConfig:
     )
 
 
-def _without_tower(values: dict[str, Any], text_only: bool) -> dict[str, Any]:
-    """The config of a text model, or of the decoder in a checkpoint whose tower lmkiln lacks."""
-    if (kind := str(values.get("model_type"))) not in TEXT_ONLY_TYPES:
-        return values
-    if not text_only:
+def _vision_of(values: dict[str, Any], folder: Path, text_only: bool) -> VisionModel | None:
+    """With `text_only`, only InternVL's is read, since it also has the prompt's format."""
+    if (kind := str(values.get("model_type"))) in VISION_FAMILIES:
+        return VISION_FAMILIES[kind](Fields(values), folder) if not text_only or "internvl" in kind else None
+    if kind in MULTIMODAL_TYPES and not text_only:
         log.warning(
             "lmkiln has no vision tower for %s, so the artifact will refuse images. --text-only accepts that.", kind
         )
-    return text_config(Fields(values), TEXT_ONLY_TYPES[kind])
+    return None
 
 
 def within_vocabulary(sequences: list[list[int]], vocabulary: int) -> list[list[int]]:

@@ -8,7 +8,7 @@ from lmkiln.compiler.ir.graph import inputs_of, make_node, op_of, shape_of
 
 
 def gather_early(graph: ir.Graph) -> ir.Graph:
-    """A copy of the graph that gathers the logits' rows straight after the last op with state.
+    """A copy of the graph that gathers the logits' rows straight after the last op with state, or with features.
 
     Every later op treats each row on its own. A graph stays as it is if it gives no logits, gives more than
     those, or takes adapters, whose tiles name rows of the whole step.
@@ -18,7 +18,7 @@ def gather_early(graph: ir.Graph) -> ir.Graph:
     if rows is None or len(graph.outputs) > 1 or any(value.name == ADAPTER_TILES for value in graph.inputs):
         return graph
     [gather], nodes = rows.consumers(), list(graph)
-    last = max(index for index, node in enumerate(nodes) if op_of(node).state)
+    last = max(index for index, node in enumerate(nodes) if op_of(node).state or isinstance(op_of(node), ops.Splice))
     gather.outputs[0].replace_all_uses_with(inputs_of(gather)[0])
     graph.remove(gather, safe=True)
     tail = [node for node in nodes[last + 1 :] if node is not gather]

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import random
 import statistics
 import time
@@ -143,10 +144,13 @@ def time_traffic(model: LoadedModel, clients: int, context: int) -> TrafficTimin
 
 def time_vision(encoder: Encoder, tiles: int) -> VisionTiming:
     """From tiles on the host to their features on the device. The median, after one run to warm up."""
-    size = encoder.config.tiling.size
-    pixels = torch.randint(256, (tiles, size, size, 3), dtype=torch.uint8, pin_memory=encoder.device.type == "cuda")
+    tiling, count = encoder.config.tiling, tiles
+    size = tiling.size
+    if tiling.is_native:  # one image, with as many tokens as tiles of the usual 256
+        count, size = 1, size * math.isqrt(min(256 * tiles, tiling.max_pixels // size**2))
+    pixels = list(torch.randint(256, (count, size, size, 3), dtype=torch.uint8).numpy())
     seconds = statistics.median(time_runs(lambda: encoder.encode(pixels), encoder.device, 1 + _VISION_RUNS)[1:])
-    return VisionTiming(tiles, 1e3 * seconds, tiles * encoder.config.tokens_per_tile / seconds)
+    return VisionTiming(tiles, 1e3 * seconds, sum(map(encoder.tokens_of, pixels)) / seconds)
 
 
 def measure_bandwidth(device: torch.device) -> float:

@@ -20,6 +20,8 @@ class Limits:
     device_share: float | None = None  # of the device's whole memory, for the weights, a step and the cache together
     adapters: int = 0  # that it must have slots for
     drafts: bool = False  # whether the plan's draft is loaded too
+    tiles: int | None = None  # in one image's grid
+    pixels: int | None = None  # in one image
 
 
 def checked_speculation(given: str) -> str:
@@ -34,6 +36,8 @@ def checked_limits(
     max_prefill_token_num: int | None = None,
     cache_max_entry_count: float | None = None,
     gpu_memory_utilization: float | None = None,
+    max_tiles: int | None = None,
+    max_pixels: int | None = None,
 ) -> Limits:
     """From `serve`'s flags, or `load`'s keywords of the same names."""
     for name, count in (
@@ -49,4 +53,6 @@ def checked_limits(
     if of_device is not None and not (isinstance(of_device, int | float) and 0 < of_device <= 1):
         raise UsageError(f"--gpu-memory-utilization is a share, above 0 and at most 1, not {of_device!r:.60}.")
     cache_share = of_free or (_MOST_CACHE_SHARE if of_device else CACHE_SHARE)
-    return Limits(cache_share, session_len, max_batch_size, max_prefill_token_num, of_device)
+    return Limits(
+        cache_share, session_len, max_batch_size, max_prefill_token_num, of_device, tiles=max_tiles, pixels=max_pixels
+    )

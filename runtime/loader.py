@@ -86,7 +86,6 @@ def load_model(
     kv_bits: int | None = None,
     limits: Limits | None = None,
     image_hosts: Sequence[str] = (),
-    max_tiles: int | None = None,
     adapters: Mapping[str, Path] | None = None,
     speculate: str = "off",
 ) -> LoadedModel:
@@ -119,7 +118,7 @@ def load_model(
     try:
         with contextlib.ExitStack() as on_failure:
             # First, because the KV cache takes its share of the memory that is left.
-            if vision := _open_vision(artifact, entry, tokenizer, image_hosts, max_tiles):
+            if vision := _open_vision(artifact, entry, tokenizer, image_hosts, limits):
                 on_failure.callback(vision.close)
             executor = _open(artifact, entry, limits)
             on_failure.callback(executor.close)
@@ -188,14 +187,19 @@ def _open_sampler(executor: Executor, tokenizer: Tokenizer | None) -> Sampler:
 
 
 def _open_vision(
-    artifact: Artifact, entry: PlanEntry, tokenizer: Tokenizer | None, hosts: Sequence[str], max_tiles: int | None
+    artifact: Artifact, entry: PlanEntry, tokenizer: Tokenizer | None, hosts: Sequence[str], limits: Limits
 ) -> "Vision | None":
     if VISION_FILE in artifact.manifest.files:
         from lmkiln.runtime.multimodal.loader import load_vision  # text models do without Pillow
 
-        return load_vision(artifact, entry, tokenizer, hosts, max_tiles)
-    if hosts or max_tiles is not None:
-        raise UsageError(f"{'--image-host' if hosts else '--max-tiles'} has no effect: this model takes no images.")
+        return load_vision(artifact, entry, tokenizer, hosts, limits)
+    for flag, value in {
+        "--image-host": hosts or None,
+        "--max-tiles": limits.tiles,
+        "--max-pixels": limits.pixels,
+    }.items():
+        if value is not None:
+            raise UsageError(f"{flag} has no effect: this model takes no images.")
     return None
 
 

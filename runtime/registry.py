@@ -34,6 +34,7 @@ _INPUTS = (
     *(plans.TOKEN_IDS, plans.POSITIONS, plans.QUERY_STARTS, plans.PAGE_TABLE, plans.LOGIT_ROWS),
     *(plans.IMAGE_FEATURES, plans.IMAGE_MASK, plans.PIXELS, plans.STATE_SLOTS, plans.WINDOW_TABLE),
     *(plans.ADAPTER_TILES, plans.PREVIOUS_STATES, plans.AXIS_POSITIONS),
+    *(*plans.IMAGE_GROUPS, *plans.WINDOW_GROUPS, plans.POSITION_TAPS, plans.POSITION_SHARES),
 )
 KNOWN_FEATURES = {
     plans.PAGED_KV,

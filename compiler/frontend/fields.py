@@ -25,6 +25,15 @@ class Fields:
             raise self._invalid(key, "a positive integer" if least == 1 else f"an integer from {least} up")
         return value
 
+    def side(self, key: str, default: int | None = None) -> int:
+        """Of a square, which may be given as its height and its width."""
+        match self.values.get(key):
+            case [height, width] if height == width:
+                return Fields({key: height}, self.file).count(key)
+            case list():
+                raise self.unimplemented(key)
+        return self.count(key, default)
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self.values.get(key, default)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:

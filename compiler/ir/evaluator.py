@@ -207,7 +207,7 @@ def evaluate_side_by_side(
         yield [rows for feed, logits in batches for rows in logits.split(feed.lengths)]
 
 
-def evaluate_features(tower: ir.Graph, pixels: Tensor, device: torch.device, arithmetic: Arithmetic = EXACT) -> Tensor:
-    """A vision tower's float32 features for some tiles, on the CPU."""
-    [features] = Evaluator([lambda value: pixels], device, arithmetic).run(tower)
+def evaluate_features(tower: ir.Graph, feed: Feed, device: torch.device, arithmetic: Arithmetic = EXACT) -> Tensor:
+    """A vision tower's float32 features, on the CPU."""
+    [features] = Evaluator([feed], device, arithmetic).run(tower)
     return features.cpu()

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from lmkiln.artifacts import plans
 from lmkiln.artifacts.adapter_slots import probe_factors, tiles_of
+from lmkiln.artifacts.image_inputs import Pixels, axis_positions, tower_inputs
+from lmkiln.artifacts.images import ImageGrid, VisionConfig
 from lmkiln.compiler.ir.graph import name_of, shape_of
 
 Feed = Callable[[ir.Value], Tensor]  # gives any of a graph's inputs, for one batch
@@ -19,8 +21,15 @@ _BATCH_TOKENS = 1024
 class MultimodalSample(list[int]):
     """Token ids for the evaluator, of which some stand for images."""
 
-    def __init__(self, token_ids: Iterable[int], images: Sequence[tuple[int, Tensor]], digest: str) -> None:
+    def __init__(
+        self,
+        token_ids: Iterable[int],
+        images: Sequence[tuple[int, Tensor]],
+        digest: str,
+        grids: Sequence[ImageGrid] = (),
+    ) -> None:
         super().__init__(token_ids)
+        self.grids = grids
         self.images = images  # (first position, features)
         self.digest = digest  # of the pixels
 
@@ -54,6 +63,11 @@ class TokenFeed:
             return self._arrays[name_of(value)]
         if value.name in (plans.IMAGE_FEATURES, plans.IMAGE_MASK):
             return self._image_input(value)
+        if value.name == plans.AXIS_POSITIONS:
+            chunks = (
+                (each.grids if isinstance(each, MultimodalSample) else (), 0, len(each)) for each in self.sequences
+            )
+            return torch.from_numpy(axis_positions(chunks))
         if value.name == plans.ADAPTER_TILES:
             return torch.from_numpy(tiles_of([(0, sum(self.lengths))]))
         if shape_of(value)[0] == plans.ADAPTER_SLOTS:
@@ -68,6 +82,12 @@ class TokenFeed:
             for start, features in sequence.images if isinstance(sequence, MultimodalSample) else ():
                 parts[-1][start : start + len(features)] = 1 if is_mask else features
         return torch.cat(parts).to(torch.int32 if is_mask else torch.float32)
+
+
+def tile_feed(tiles: Sequence[Pixels], config: VisionConfig) -> Feed:
+    """A vision tower's inputs."""
+    inputs = tower_inputs(tiles, config)
+    return lambda value: inputs[name_of(value)]
 
 
 def token_feeds(sequences: Sequence[Sequence[int]]) -> list[TokenFeed]:

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from lmkiln.compiler.ir.evaluator import evaluate_features
-from lmkiln.compiler.ir.feeds import MultimodalSample
+from lmkiln.compiler.ir.feeds import MultimodalSample, tile_feed
 from lmkiln.errors import UsageError
 from lmkiln.runtime.multimodal.images import ImageReader, is_image, source_of
+from lmkiln.runtime.multimodal.inputs import grids_of
 from lmkiln.runtime.multimodal.prompts import ImagePrompter, images_of
+from lmkiln.runtime.multimodal.tiling import within_pixels
 from lmkiln.runtime.text.chat_template import Messages
 from lmkiln.source import SourceModel
 
@@ -27,11 +28,11 @@ class MultimodalSampler:
         self._folder, self._length, self._device = folder, length, device
 
     def __call__(self, messages: Messages) -> MultimodalSample:
-        """The sample for one conversation. Its images get as many tiles as fit its length, and at least one each."""
+        """The sample for one conversation. Its images are as large as fit its length, and at least one tile each."""
         config, tokenizer, context = self._config, self._source.require_tokenizer(), self._source.decoder.context
         room = self._length // config.tokens_per_tile // sum(len(images_of(message)) for message in messages)
-        cap = min(max(room - config.tiling.thumbnail, 1), config.tiling.max_tiles)
-        prompter = ImagePrompter(config, tokenizer.token_to_id, ImageReader(config.tiling, max_tiles=cap))
+        tiling = within_pixels(config.tiling, max(room - config.tiling.thumbnail, 1) * config.tiling.size**2)
+        prompter = ImagePrompter(config, tokenizer, ImageReader(tiling))
         ids, images = prompter.encode(
             [self._with_files(message) for message in messages],
             lambda marked: tokenizer.encode_chat(marked, open_reply=False),
@@ -41,9 +42,10 @@ class MultimodalSampler:
             raise UsageError(f"A conversation with images has {len(ids)} tokens, but the context holds {context}.")
         features = []
         for image in images:
-            pixels = torch.from_numpy(np.stack([tile.pixels for tile in image.tiles]))
-            features.append((image.start, evaluate_features(self._tower, pixels, self._device)))
-        return MultimodalSample(ids, features, hashlib.sha256(b"".join(image.digest for image in images)).hexdigest())
+            feed = tile_feed([tile.pixels for tile in image.tiles], config)
+            features.append((image.start, evaluate_features(self._tower, feed, self._device)))
+        digest = hashlib.sha256(b"".join(image.digest for image in images)).hexdigest()
+        return MultimodalSample(ids, features, digest, grids_of(images))
 
     def _with_files(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         """Opens the images that a message names by path.

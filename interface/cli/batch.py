@@ -48,6 +48,7 @@ class _ServeFlags:
     chat_template: str | None
     image_host: Sequence[str] | None
     max_tiles: int | None
+    max_pixels: int | None
 
 
 class BatchCommand(CompilingCommand):
@@ -94,6 +95,8 @@ def batch(
         flags.max_prefill_token_num,
         flags.cache_max_entry_count,
         flags.gpu_memory_utilization,
+        flags.max_tiles,
+        flags.max_pixels,
     )
     template = None if flags.chat_template is None else TemplateOverride.read(flags.chat_template)
     server = _server_options(model, flags, template.stops if template else ())
@@ -123,7 +126,6 @@ def batch(
         limits=limits,
         prefix_caching=flags.enable_prefix_caching,
         image_hosts=tuple(flags.image_host or ()),
-        max_tiles=flags.max_tiles,
         template=template,
         device=None,
         dtype=options.dtype,
@@ -183,7 +185,8 @@ def _answerer(loading: "Loading", server: "ServerOptions") -> str:
         files += [name, *(hashlib.sha256(content).hexdigest() for content in held)]
     compiled = artifact.manifest.dimensions.context
     context = min(loading.limits.context or compiled, compiled)
-    settings = loading.kv_bits or 16, loading.max_tiles, loading.template, server.splits_reasoning, server.tool_parser
+    images = loading.limits.tiles, loading.limits.pixels
+    settings = loading.kv_bits or 16, images, loading.template, server.splits_reasoning, server.tool_parser
     return ascii((files, context, settings))
 
 

@@ -30,6 +30,7 @@ def run(
         Option(exists=True, dir_okay=False, metavar="FILE", help="Goes with the first question. It can repeat."),
     ] = None,
     max_tiles: Annotated[int | None, Option(min=1, help="In one image's grid. [default: the model's]")] = None,
+    max_pixels: Annotated[int | None, Option(min=1, help="In one image, once it is resized.")] = None,
     max_tokens: Annotated[int | None, Option(help="[default: until the model stops]")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy. [default: the model's]")] = None,
     top_k: Annotated[int | None, Option(help="[default: the model's]")] = None,
@@ -52,7 +53,7 @@ def run(
     images = [{"type": "image_url", "image_url": {"url": path}} for path in image or []]
     artifact = artifact_for(model, options)
     with lmkiln.load(
-        artifact, target=target, tp=tp, kv_bits=kv_bits, max_tiles=max_tiles, speculate=speculate
+        artifact, target=target, tp=tp, kv_bits=kv_bits, max_tiles=max_tiles, max_pixels=max_pixels, speculate=speculate
     ) as engine:
         history: list[dict[str, Any]] = []
         for text in _typed_lines() if prompt is None else [prompt]:

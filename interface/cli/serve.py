@@ -88,6 +88,7 @@ def serve(
     ] = "{}",
     image_host: Annotated[_Words, Option(help="A host that images may be fetched from. Repeats.")] = None,
     max_tiles: Annotated[int | None, Option(min=1, help="In one image's grid. [default: the model's]")] = None,
+    max_pixels: Annotated[int | None, Option(min=1, help="In one image, once it is resized.")] = None,
     log_level: Annotated[str, Option(help="DEBUG, INFO (a line for each request), WARNING or ERROR.")] = "INFO",
     log_format: Annotated[str, Option(metavar="text|json", help="Of the log, which goes to stderr.")] = "text",
     allow_origins: Annotated[_Words, Option(help="Web pages that may call it. [default: none]")] = None,
@@ -110,7 +111,13 @@ def serve(
     # All that can be wrong with the flags is found before the compile and the load.
     options = CompileOptions.of(**compile_flags(context))
     limits = checked_limits(
-        options.session_len, max_batch_size, max_prefill_token_num, cache_max_entry_count, gpu_memory_utilization
+        options.session_len,
+        max_batch_size,
+        max_prefill_token_num,
+        cache_max_entry_count,
+        gpu_memory_utilization,
+        max_tiles,
+        max_pixels,
     )
     if (allow_methods or allow_headers or allow_credentials) and not allow_origins:
         log.warning("--allow-methods, --allow-headers and --allow-credentials have no effect without --allow-origins.")
@@ -159,7 +166,6 @@ def serve(
             limits=limits,
             prefix_caching=enable_prefix_caching,
             image_hosts=tuple(image_host or ()),
-            max_tiles=max_tiles,
             template=template,
             device=device,
             dtype=options.dtype,

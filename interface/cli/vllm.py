@@ -44,7 +44,7 @@ IGNORED = {
     "--disable-custom-all-reduce": (0, "ranks use the device's own collectives"),
     "--guided-decoding-backend": (1, "llguidance enforces every grammar"),
     "--chat-template-content-format": (1, "a template is given content in the form that it needs"),
-    "--limit-mm-per-prompt": (1, "the context and --max-tiles bound a prompt's images"),
+    "--limit-mm-per-prompt": (1, "the context, --max-tiles and --max-pixels bound a prompt's images"),
     "--enable-log-requests": (0, "each request has a line, and its content is never logged"),
     "--disable-log-requests": (0, "--log-level WARNING leaves out the line for each request"),
     "--disable-uvicorn-access-log": (0, "--log-level WARNING leaves out the line for each request"),

@@ -115,6 +115,9 @@ class _NumberedCheckpoint:
         """Experts are stored one by one wherever the family allows it, as quantisers store them."""
         return not any(module.endswith(way.down) for way in self._config.decoder.expert_names if way.fused)
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return None
+
     def unfuse(self, module: str, count: int, transposed: bool = False) -> str:
         if transposed:
             self.trace.transposed.add(module)

@@ -10,7 +10,9 @@ import onnx_ir as ir
 import safetensors.torch
 import torch
 
+from lmkiln.artifacts import serde
 from lmkiln.artifacts.adapter_slots import ADAPTER_PROBES_FILE, BASIS_FILE
+from lmkiln.artifacts.images import VISION_FILE, VisionConfig
 from lmkiln.artifacts.manifest import PlanEntry
 from lmkiln.artifacts.mixture_probes import MIXTURE_PROBES_FILE, decode_mixture_probes, encode_mixture_probes
 from lmkiln.artifacts.plans import PREVIOUS_STATES, PlanKey
@@ -31,7 +33,7 @@ from lmkiln.compiler.backends.targets import (
     plan_keys,
     with_fastest_products,
 )
-from lmkiln.compiler.frontend.models.internvl.tower import embedding_of
+from lmkiln.compiler.frontend.models.vision.splicing import embedding_of
 from lmkiln.compiler.ir.evaluator import Float16Overflow, Progress, part_of
 from lmkiln.compiler.ir.graph import inputs_of, weight_of
 from lmkiln.compiler.mixture_probes import make_mixture_probes, mixture_tolerances, mixtures_of
@@ -234,7 +236,8 @@ class PlanBuilder:
 
     def _record_tower_probes(self, tower: ir.Graph, token_ids: Sequence[int]) -> None:
         dtypes = {key.dtype for key in self.keys}
-        pixels, expected, self._tower_tolerances = make_tower_probes(tower, dtypes, self._build.device)
+        config = serde.decode(VisionConfig, self._build.writer.read(VISION_FILE), VISION_FILE)
+        pixels, expected, self._tower_tolerances = make_tower_probes(tower, config, dtypes, self._build.device)
         if TOWER_PROBES_FILE not in self._build.writer.files:
             ids = torch.tensor(token_ids[:_SPLICED_TOKENS])
             embeddings = weight_of(inputs_of(embedding_of(self.state.graph))[0]).load()[ids].float().cpu()

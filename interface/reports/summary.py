@@ -95,7 +95,8 @@ def _describe(quality: Quality, reference: str) -> str:
 
 
 def _describe_images(config: VisionConfig) -> str:
-    tiling = config.tiling
+    if (tiling := config.tiling).is_native:
+        return f"at their own resolution, with a token for each square of {tiling.size} pixels"
     tiles = f"up to {tiling.max_tiles} tiles of {tiling.size} pixels{' and a thumbnail' if tiling.thumbnail else ''}"
     return f"{tiles}, at {config.tokens_per_tile} tokens each"
 

@@ -12,6 +12,7 @@ import torch
 
 from lmkiln.artifacts.plans import PlanKey
 from lmkiln.artifacts.reader import Artifact
+from lmkiln.artifacts.writer import TOWER_GRAPH_FILE
 from lmkiln.calibration_data import corpus
 from lmkiln.compiler.ir.graph import shape_of
 from lmkiln.compiler.ir.stored import stored_graph
@@ -23,7 +24,8 @@ from lmkiln.source import SourceModel
 from lmkiln.verify import comparison
 from lmkiln.verify.comparison import Bounds, Figures
 from lmkiln.verify.hf_model import NoReference
-from lmkiln.verify.hf_reference import DecoderReference, first_divergence, token_differences
+from lmkiln.verify.hf_reference import DecoderReference, LayerErrors, first_divergence, token_differences
+from lmkiln.verify.hf_tower import tower_errors
 from lmkiln.verify.perplexity import measure_perplexity
 
 _WINDOWS, _WINDOW_LENGTH = 16, 512
@@ -116,6 +118,13 @@ def _run_probes(folder: Path, target: str, tp: int, kv_bits: int) -> PlanKey:
         return model.executor.key
 
 
+def _divergence(name: str, errors: LayerErrors, bits: int) -> Check:
+    if first := first_divergence(errors, bits):
+        return Check(name, "failed", f"{first} is the first to diverge, by {errors[first]:.2g} of its size")
+    worst = max(errors, key=errors.__getitem__)
+    return Check(name, "passed", f"none diverges; {worst} is off the most, by {errors[worst]:.2g} of its size")
+
+
 class _Against:
     def __init__(self, artifact: Artifact, model: str, text: Path | None) -> None:
         self.artifact, self.graph = artifact, stored_graph(artifact)
@@ -128,7 +137,8 @@ class _Against:
         made_from = artifact.manifest.source
         pinned = made_from.revision if model == made_from.name and not Path(model).exists() else None
         overrides = artifact.manifest.settings.get("hf_overrides")
-        source = SourceModel.open(model, pinned, dimensions.context, text_only=True, hf_overrides=overrides)
+        text_only = TOWER_GRAPH_FILE not in artifact.manifest.files
+        self.source = source = SourceModel.open(model, pinned, dimensions.context, text_only, overrides)
         self.folder, self.reference = source.folder, DecoderReference(source, _device())
         shape = (dimensions.layers, dimensions.vocabulary, shape_of(self.graph[0].outputs[0])[1])
         if self.reference.shape != shape:
@@ -168,14 +178,10 @@ class _Against:
             broken = " and ".join(bounds.broken_by(figures))
             detail = f"{runner}: {figures}" + (broken and f", which is past {broken}")
             yield Check(phase, "failed" if broken else "passed", detail, figures, bounds)
-        yield self._layers(weight_bits)
-
-    def _layers(self, bits: int) -> Check:
-        errors = self.reference.layer_errors(self.graph, self.sequences[0])
-        if first := first_divergence(errors, bits):
-            return Check("layers", "failed", f"{first} is the first to diverge, by {errors[first]:.2g} of its size")
-        worst = max(errors, key=errors.__getitem__)
-        return Check("layers", "passed", f"none diverges; {worst} is off the most, by {errors[worst]:.2g} of its size")
+        yield _divergence("layers", self.reference.layer_errors(self.graph, self.sequences[0]), weight_bits)
+        if self.source.vision:
+            tower = stored_graph(self.artifact, TOWER_GRAPH_FILE)
+            yield _divergence("tower", tower_errors(self.source, tower, _device()), bits=16)
 
     def _sequences(self, text: Path | None) -> list[list[int]]:
         dimensions = self.artifact.manifest.dimensions

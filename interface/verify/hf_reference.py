@@ -1,4 +1,4 @@
-"""A checkpoint's decoder, tower and tokenizer as transformers runs them, and how far ours are from those."""
+"""A checkpoint's decoder and tokenizer as transformers runs them, and how far ours are from those."""
 
 import contextlib
 import itertools
@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from lmkiln.artifacts.probes import row_errors
 from lmkiln.artifacts.text import TOKENIZER_FILE
 from lmkiln.compiler.frontend.fields import Fields
-from lmkiln.compiler.frontend.models.internvl.config import VisionModel
-from lmkiln.compiler.frontend.models.multimodal import language_config
+from lmkiln.compiler.frontend.models.multimodal import decoder_config
 from lmkiln.compiler.frontend.models.rope import merge_rope_spellings
 from lmkiln.compiler.ir.evaluator import EXACT, Arithmetic, Block, Evaluator, split_into_blocks
 from lmkiln.compiler.ir.feeds import token_feeds
@@ -23,7 +22,7 @@ from lmkiln.compiler.ir.graph import name_of
 from lmkiln.runtime.text.tokenizer import Tokenizer
 from lmkiln.source import SourceModel
 from lmkiln.verify.hf_model import NoReference, in_transformers, layers_of, layerwise_model, parse_config
-from lmkiln.verify.hf_weights import float_weights, nested_decoder, tower_weights
+from lmkiln.verify.hf_weights import float_weights, nested_decoder
 
 # For the embedding, each layer and the head: its error over the size of what it adds, at the 90th centile of its rows.
 LayerErrors = dict[str, float]
@@ -31,7 +30,7 @@ LayerErrors = dict[str, float]
 # By bits: the layer error past which the cause is a fault, not rounding.
 LAYER_LIMITS = {16: 0.01, 8: 0.2, 4: 0.6}
 
-_MAKERS_INTERNVL = "internvl_chat"  # a layout that transformers lacks, though it has the maths
+MAKERS_INTERNVL = "internvl_chat"  # a layout that transformers lacks, though it has the maths
 _BATCH_TOKENS = 2048  # each batch reads all the weights again, and holds its logits
 _PLAIN_TEXT = "  The kiln's 1,250 °C glow:\n\n\tdef fire(pots):\n        return '窑火 🔥'  "
 _CHAT = [
@@ -46,8 +45,11 @@ class DecoderReference:
 
     def __init__(self, source: SourceModel, device: torch.device) -> None:
         values = source.config_json
-        if values.get("model_type") == _MAKERS_INTERNVL:
-            values = language_config(Fields(values), "llm_config")
+        if values.get("model_type") in (
+            MAKERS_INTERNVL,
+            "idefics3",
+        ):  # the second moves its inputs to its unloaded weights
+            values = decoder_config(Fields(values))
         config = parse_config(values)
         self._config, self._device = config.get_text_config(), device
         _settle_rope(self._config.rope_parameters, values.get("text_config") or values, source.decoder.context)
@@ -70,9 +72,9 @@ class DecoderReference:
                 yield logits[: len(token_ids)].cpu()
 
     def layer_errors(self, graph: ir.Graph, token_ids: Sequence[int], arithmetic: Arithmetic = EXACT) -> LayerErrors:
-        states = _states(layers_of(self._model.get_decoder()), lambda: self._run([token_ids]))
+        states = layer_states(layers_of(self._model.get_decoder()), lambda: self._run([token_ids]))
         evaluator = Evaluator(token_feeds([token_ids]), self._device, arithmetic)
-        return _layer_errors(graph, evaluator, states, "the embedding", "the head")
+        return errors_by_layer(graph, evaluator, states, "the embedding", "the head")
 
     @torch.no_grad()
     def _run(self, batch: Sequence[Sequence[int]]) -> Tensor:
@@ -80,27 +82,6 @@ class DecoderReference:
         padded = nn.utils.rnn.pad_sequence([torch.tensor(ids, device=self._device) for ids in batch], batch_first=True)
         with in_transformers("run this model"):
             return self._model(padded, use_cache=False).logits
-
-
-def tower_errors(source: SourceModel, tower: ir.Graph, tile: Tensor, device: torch.device) -> LayerErrors:
-    """The vision tower against transformers', on one uint8 tile [1, size, size, 3]."""
-    vision, values = source.vision, source.config_json
-    assert vision is not None
-    config = parse_config(_as_transformers_has_it(vision) if values["model_type"] == _MAKERS_INTERNVL else values)
-    weights = tower_weights(float_weights(source.stored_checkpoint(), device), vision.sizes.layers)
-    model = layerwise_model(config, weights, device)
-
-    @torch.no_grad()
-    def features() -> Tensor:
-        pixels = (tile / 255 - torch.tensor(vision.mean)) / torch.tensor(vision.deviation)
-        with in_transformers("run this tower"):
-            rows = model.get_image_features(pixels.permute(0, 3, 1, 2).to(device)).pooler_output
-        side = vision.side // vision.shuffle
-        return rows.unflatten(1, (side, side)).transpose(1, 2).flatten(1, 2) if vision.by_columns else rows
-
-    states = _states(layers_of(model.model.vision_tower)[: vision.used_layers], features)
-    evaluator = Evaluator([lambda value: tile], device)
-    return _layer_errors(tower, evaluator, states, "the tower's embedding", "the projector")
 
 
 def first_divergence(errors: LayerErrors, bits: int) -> str | None:
@@ -135,30 +116,7 @@ def _settle_rope(rope: dict[str, Any], values: dict[str, Any], context: int) -> 
         rope["short_factor"] = rope["long_factor"]  # a long artifact uses LongRoPE's long factors throughout
 
 
-def _as_transformers_has_it(vision: VisionModel) -> dict[str, Any]:
-    """The config of a tower in the makers' layout. Its decoder never runs, and gives only the projector's width."""
-    sizes = vision.sizes
-    return {
-        "model_type": "internvl",
-        "text_config": {"model_type": "qwen2", "hidden_size": vision.config.width, "num_hidden_layers": 1},
-        "downsample_ratio": 1 / vision.shuffle,
-        "vision_feature_layer": vision.used_layers,
-        "vision_config": {
-            "num_hidden_layers": sizes.layers,
-            "hidden_size": sizes.hidden,
-            "intermediate_size": sizes.intermediate,
-            "num_attention_heads": sizes.heads,
-            "patch_size": sizes.patch,
-            "image_size": sizes.trained_size,
-            "norm_type": "rms_norm" if sizes.rms_norm else "layer_norm",
-            "layer_norm_eps": sizes.epsilon,
-            "attention_bias": vision.qkv_bias,
-            "use_qk_norm": vision.qk_epsilon is not None,
-        },
-    }
-
-
-def _states(layers: Sequence[nn.Module], run: Callable[[], Tensor]) -> list[Tensor]:
+def layer_states(layers: Sequence[nn.Module], run: Callable[[], Tensor]) -> list[Tensor]:
     """For a batch of one: what the first layer takes, what each layer gives, and the output."""
     states: list[Tensor] = []
     with contextlib.ExitStack() as hooks:
@@ -167,10 +125,10 @@ def _states(layers: Sequence[nn.Module], run: Callable[[], Tensor]) -> list[Tens
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(lambda _, __, output: states.append(output)))
         states.append(run())
-    return [state[0] for state in states]
+    return [state.flatten(0, -2) for state in states]
 
 
-def _layer_errors(graph: ir.Graph, evaluator: Evaluator, states: list[Tensor], first: str, last: str) -> LayerErrors:
+def errors_by_layer(graph: ir.Graph, evaluator: Evaluator, states: list[Tensor], first: str, last: str) -> LayerErrors:
     """Each part is fed what transformers fed it, so that none is blamed for the errors before it."""
     errors: LayerErrors = {}
     given: Tensor | float = 0.0

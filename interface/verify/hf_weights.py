@@ -21,7 +21,7 @@ from lmkiln.compiler.frontend.checkpoint.importers import (
 )
 from lmkiln.compiler.frontend.checkpoint.loader import StoredCheckpoint
 from lmkiln.compiler.frontend.checkpoint.packings import AwqPacking, GptqPacking, SignedBytes
-from lmkiln.compiler.frontend.models.internvl.names import MAKERS, TRANSFORMERS
+from lmkiln.compiler.frontend.models.vision.internvl_names import MAKERS, TRANSFORMERS
 
 Weights = dict[str, Callable[[], Tensor]]  # by name, each read when it is called
 
@@ -66,13 +66,17 @@ def nested_decoder(weights: Weights) -> Weights:
     return {f"language_model.{name}": load for name, load in weights.items() if decoder_name(name)}
 
 
-def tower_weights(weights: Weights, layers: int) -> Weights:
-    """InternVL's tower in transformers' layout, from either. The makers' has Q, K and V in one linear."""
+def tower_weights(weights: Weights) -> Weights:
+    return {name: load for name, load in weights.items() if not decoder_name(name)}
+
+
+def from_makers_layout(tower: Weights, layers: int) -> Weights:
+    """InternVL's tower in transformers' layout, which has Q, K and V apart."""
 
     def share(load: Callable[[], Tensor], index: int, count: int) -> Tensor:
         return load().chunk(count)[index]
 
-    tower = {name: load for name, load in weights.items() if not decoder_name(name)}
+    tower = dict(tower)
     for (role, [stored]), layer, suffix in itertools.product(MAKERS.items(), range(layers), ("", ".weight", ".bias")):
         if load := tower.pop(stored.format(layer) + suffix, None):
             for index, name in enumerate(parts := TRANSFORMERS[role]):

@@ -12,12 +12,11 @@ import torch
 from lmkiln.artifacts.manifest import Comparison
 from lmkiln.artifacts.text import TOKENIZER_FILE
 from lmkiln.compiler.ir.evaluator import Arithmetic
-from lmkiln.compiler.ir.graph import shape_of
-from lmkiln.compiler.probes import made_up_tiles
 from lmkiln.errors import CheckError
 from lmkiln.source import SourceModel
 from lmkiln.verify.hf_model import NoReference
-from lmkiln.verify.hf_reference import DecoderReference, LayerErrors, first_divergence, token_differences, tower_errors
+from lmkiln.verify.hf_reference import DecoderReference, LayerErrors, first_divergence, token_differences
+from lmkiln.verify.hf_tower import tower_errors
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +38,7 @@ def compare_with_transformers(
     unrounded = Arithmetic(rounds_activations=False)  # as the reference has them
     parts = {"decoder": lambda: DecoderReference(source, device).layer_errors(decoder, token_ids, unrounded)}
     if tower is not None:
-        tile = made_up_tiles(shape_of(tower.inputs[0])[1])[:1]
-        parts["tower"] = lambda: tower_errors(source, tower, tile, device)
+        parts["tower"] = lambda: tower_errors(source, tower, device)
     if os.environ.get(SWITCH) == "0":
         return tuple(Comparison(part, ran=False, reason=f"{SWITCH} was 0") for part in parts)
     comparisons = tuple(_compare(source, part, errors) for part, errors in parts.items())

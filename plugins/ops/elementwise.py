@@ -25,11 +25,10 @@ def gather_shard(kernels: KernelSet, width: int, table_rows: int) -> Routine:
     return _routine(launch, inputs, {"out": width}, rows_from=1)
 
 
-def splice(kernels: KernelSet, width: int) -> Routine:
+def splice(kernels: KernelSet, width: int, stride: int, start: int, adds: bool) -> Routine:
     threads, inputs = _threads(width), ("x", "features", "mask")
-    launch = kernels.launch(
-        "elementwise/splice_rows.cuh", {"WIDTH": width, "THREADS": threads}, [EACH_ROW], threads, [*inputs, "out"]
-    )
+    constants = {"WIDTH": width, "STRIDE": stride, "START": start, "ADDS": adds, "THREADS": threads}
+    launch = kernels.launch("elementwise/splice_rows.cuh", constants, [EACH_ROW], threads, [*inputs, "out"])
     return _routine(launch, inputs, {"out": width})
 
 

@@ -238,5 +238,5 @@ def _scheduler_for(executor: Executor, max_prefill_tokens: int | None) -> Schedu
 def _slice_of(entry: ScheduledSeq[Request]) -> SeqSlice:
     request = entry.sequence
     token_ids = request.token_ids[entry.start : entry.end] or [0]  # or a place for the token that is on the device
-    held = request.slot, entry.known_pages, entry.state_slots, entry.window_pages, request.adapter
+    held = request.slot, entry.known_pages, entry.state_slots, entry.window_pages, request.adapter, request.grids
     return SeqSlice([*token_ids, *entry.draft], entry.start, request.pages, entry.outputs, (), *held)

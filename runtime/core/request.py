@@ -13,7 +13,7 @@ from lmkiln.errors import Error, UsageError
 from lmkiln.runtime.core.detokenizer import Detokenizer
 from lmkiln.runtime.core.prompts import Prompt, Prompter
 from lmkiln.runtime.core.scheduler import SequenceState
-from lmkiln.runtime.multimodal.inputs import PlacedImage
+from lmkiln.runtime.multimodal.inputs import PlacedImage, grids_of
 from lmkiln.runtime.sampling.base import Row
 from lmkiln.runtime.sampling.grammar import GrammarCompiler, GrammarMatcher
 from lmkiln.runtime.sampling.params import SamplingParams
@@ -40,7 +40,7 @@ class Request(SequenceState):
         super().__init__(length=len(prompt), max_length=min(context, len(prompt) + (sampling.max_tokens or context)))
         self.token_ids = list(prompt)  # grows as sampled tokens reach the host
         self.prompt_length = len(prompt)
-        self.images = images
+        self.images, self.grids = images, grids_of(images)
         self.sampling = sampling
         self.adapter = adapter
         self.drafted_tokens = self.accepted_tokens = 0

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from lmkiln.artifacts.adapter_slots import tiles_of
+from lmkiln.artifacts.image_inputs import axis_positions
 from lmkiln.artifacts.plans import (
     A_FACTORS,
     ADAPTER_TILES,
+    AXIS_POSITIONS,
     B_FACTORS,
     HIDDEN_STATES,
     STATE_SLOTS,
@@ -190,7 +192,7 @@ class Executor(ABC):
     @property
     def table_widths(self) -> dict[str, int]:
         """Of those of `step_tables` whose width is fixed."""
-        widths = {STATE_SLOTS: 2, ADAPTER_TILES: 2 + TILE_ROWS}
+        widths = {STATE_SLOTS: 2, AXIS_POSITIONS: 3, ADAPTER_TILES: 2 + TILE_ROWS}
         taken = {name: width for name, width in widths.items() if name in self.plan.inputs}
         return taken | ({STATE_ROWS: 2} if self.hidden_states else {})
 
@@ -199,6 +201,8 @@ class Executor(ABC):
         tables: Tables = {}
         if self.adapter_pools:
             tables[ADAPTER_TILES] = tiles_of((seq.adapter, len(seq.token_ids)) for seq in seqs)
+        if AXIS_POSITIONS in self.plan.inputs:
+            tables[AXIS_POSITIONS] = axis_positions((seq.grids, seq.start, seq.end) for seq in seqs)
         if self.hidden_states:
             tables[STATE_ROWS] = self.hidden_states.rows(seqs)
         if self.state_count:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.artifacts import plans
+from lmkiln.artifacts.images import ImageGrid
 from lmkiln.artifacts.plans import Plan
 
 _ALIGNMENT = 64  # int32s; TensorRT wants 256 bytes
@@ -52,6 +53,7 @@ class SeqSlice:
     # sequence. With none it has the spare ones, which likewise serve one sequence at a time.
     window_pages: Mapping[int, int] = field(default_factory=dict)
     adapter: int = plans.NO_ADAPTER  # its slot
+    grids: Sequence[ImageGrid] = ()  # of all the sequence's images
 
     @property
     def end(self) -> int:
@@ -113,6 +115,7 @@ class Batch:
                 seq.state_slots,
                 list(seq.window_pages.items()),
                 seq.adapter,
+                seq.grids,
             ]
             for seq in self.seqs
         ]
@@ -135,11 +138,11 @@ class Batch:
         """A message holds only new pages. The receiver keeps the others in `pages_by_slot`, which this updates."""
         seqs = []
         for index, row in enumerate(rows):
-            token_ids, start, outputs, offsets, slot, known_pages, new_pages, states, window, adapter = row
+            token_ids, start, outputs, offsets, slot, known_pages, new_pages, states, window, adapter, grids = row
             pages = [] if slot is None else pages_by_slot.setdefault(slot, [])
             pages[known_pages:] = new_pages
             features = [(offset, images[f"{index}.{offset}"]) for offset in offsets]
-            held = slot, known_pages, tuple(states), dict(window), adapter
+            held = slot, known_pages, tuple(states), dict(window), adapter, [ImageGrid(*grid) for grid in grids]
             seqs.append(SeqSlice(token_ids, start, pages, outputs, features, *held))
         return cls(seqs, prev_token_ids)
 

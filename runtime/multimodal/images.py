@@ -7,7 +7,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -16,24 +16,44 @@ from lmkiln.errors import UsageError
 from lmkiln.runtime.multimodal.decoding import decode
 from lmkiln.runtime.multimodal.fetching import MAX_BYTES, Fetcher, within_limit
 from lmkiln.runtime.multimodal.inputs import Tile
-from lmkiln.runtime.multimodal.tiling import cut_tiles
-
-Tiles = tuple[Tile, ...]
+from lmkiln.runtime.multimodal.tiling import cut_tiles, with_max_tiles, within_pixels
 
 _MOST_TILES = 128
-_REMEMBERED_FILES = 32  # each takes up to 8 MB, at 13 tiles of 448 pixels
+_USUAL_SQUARES = 4096  # at native resolution, unless --max-pixels allows more: 4 megapixels in Qwen3-VL
+_LOW_DETAIL_PIXELS = 512 * 512  # at native resolution, as OpenAI has it
+_REMEMBERED_FILES = 32  # each takes up to 13 MB, at the usual limits
 _DECODERS = 4  # at once; a photograph takes hundreds of megabytes while it is decoded
+
+
+class Picture(NamedTuple):
+    tiles: tuple[Tile, ...]  # as in `Cut`
+    columns: int
+
+
+def chosen_tiling(tiling: ImageTiling, max_tiles: int | None, max_pixels: int | None, most_squares: int) -> ImageTiling:
+    """The model's, under the user's limits. `most_squares` is what the tower's plan takes at native resolution."""
+    if max_tiles is not None:
+        if tiling.is_native:
+            raise UsageError("This model takes each image whole, so it has no --max-tiles. Use --max-pixels.")
+        if type(max_tiles) is not int or not 1 <= max_tiles <= _MOST_TILES:
+            raise UsageError(f"--max-tiles must be from 1 to {_MOST_TILES}, not {max_tiles!r}.")
+        tiling = with_max_tiles(tiling, max_tiles)
+    square = tiling.size**2
+    if max_pixels is None:
+        return within_pixels(tiling, _USUAL_SQUARES * square)
+    most = square * (most_squares if tiling.is_native else _MOST_TILES)
+    if type(max_pixels) is not int or not square <= max_pixels <= most:
+        raise UsageError(f"--max-pixels must be from {square} to {most} for this plan, not {max_pixels!r}.")
+    return within_pixels(dataclasses.replace(tiling, max_pixels=max_pixels), max_pixels)
 
 
 class ImageReader:
     """Fetches, decodes and tiles images, on any thread. It caches the last few, as each turn of a chat resends them."""
 
-    def __init__(self, tiling: ImageTiling, hosts: Sequence[str] = (), max_tiles: int | None = None) -> None:
-        if max_tiles is not None and (type(max_tiles) is not int or not 1 <= max_tiles <= _MOST_TILES):
-            raise UsageError(f"--max-tiles must be from 1 to {_MOST_TILES}, not {max_tiles!r}.")
-        self._tiling, self._hosts = _with_cap(tiling, max_tiles or tiling.max_tiles), hosts
+    def __init__(self, tiling: ImageTiling, hosts: Sequence[str] = ()) -> None:
+        self._tiling, self._hosts = tiling, hosts
         self._fetcher = Fetcher(hosts)
-        self._remembered: OrderedDict[tuple[bytes, ImageTiling], Tiles] = OrderedDict()
+        self._remembered: OrderedDict[tuple[bytes, ImageTiling], Picture] = OrderedDict()
         self._lock = threading.Lock()
         self._decoders = threading.Semaphore(_DECODERS)
 
@@ -41,36 +61,41 @@ class ImageReader:
         """Another process gets the settings alone."""
         return ImageReader, (self._tiling, self._hosts)
 
-    def read(self, part: Mapping[str, Any]) -> Tiles:
+    def read(self, part: Mapping[str, Any]) -> Picture:
         """The tiles of one image part. Errors are clauses, for the caller to say which image they are about."""
         source, settings = source_of(part)
         tiling = self._tiling_for(settings)
         if isinstance(source, Image.Image):
-            return _tiles(decode(source), tiling)
+            return _picture(decode(source), tiling)
         content = self._content(source)
         key = hashlib.sha256(content).digest(), tiling
         with self._lock:
-            tiles = self._remembered.get(key)
-        if tiles is None:
+            picture = self._remembered.get(key)
+        if picture is None:
             with self._decoders:
-                tiles = _tiles(decode(content), tiling)
+                picture = _picture(decode(content), tiling)
         with self._lock:
-            self._remembered[key] = tiles
+            self._remembered[key] = picture
             self._remembered.move_to_end(key)
             if len(self._remembered) > _REMEMBERED_FILES:
                 self._remembered.popitem(last=False)
-        return tiles
+        return picture
 
     def _tiling_for(self, settings: Mapping[str, Any]) -> ImageTiling:
-        """A request may ask for fewer tiles, in OpenAI's way or in LMDeploy's, but never for more."""
-        detail, wanted = settings.get("detail"), settings.get("max_dynamic_patch")
+        """A request may ask for less, in OpenAI's way, LMDeploy's or Qwen's, but never for more."""
+        tiling, detail = self._tiling, settings.get("detail")
         if detail not in (None, "auto", "low", "high", "original"):
             raise UsageError(f"its detail must be auto, low or high, not {detail!r:.40}")
-        if wanted is None:
-            wanted = 1 if detail == "low" else self._tiling.max_tiles
-        if type(wanted) is not int or wanted < 1:
-            raise UsageError(f"its max_dynamic_patch must be a positive integer, not {wanted!r:.40}")
-        return _with_cap(self._tiling, min(wanted, self._tiling.max_tiles))
+        asked = {key: settings[key] for key in ("max_dynamic_patch", "max_pixels") if settings.get(key) is not None}
+        for key, most in asked.items():
+            if type(most) is not int or most < 1:
+                raise UsageError(f"its {key} must be a positive integer, not {most!r:.40}")
+            if key == "max_pixels":
+                tiling = within_pixels(tiling, most)
+            else:
+                tiling = with_max_tiles(tiling, min(most, tiling.max_tiles))
+        is_low = detail == "low" and not asked
+        return within_pixels(tiling, _LOW_DETAIL_PIXELS if tiling.is_native else 1) if is_low else tiling
 
     def _content(self, source: Any) -> bytes:
         """Text is always a URL. So nothing that arrives as JSON can name a local file."""
@@ -98,9 +123,7 @@ def source_of(part: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
     return next((part[key] for key in ("image_url", "image", "url", "path") if key in part), None), part
 
 
-def _tiles(image: Image.Image, tiling: ImageTiling) -> Tiles:
-    return tuple(Tile(pixels, hashlib.sha256(pixels.tobytes()).digest()) for pixels in cut_tiles(image, tiling))
-
-
-def _with_cap(tiling: ImageTiling, cap: int) -> ImageTiling:
-    return dataclasses.replace(tiling, min_tiles=min(tiling.min_tiles, cap), max_tiles=cap)
+def _picture(image: Image.Image, tiling: ImageTiling) -> Picture:
+    tiles, columns = cut_tiles(image, tiling)
+    digests = (hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest() for pixels in tiles)
+    return Picture(tuple(map(Tile, tiles, digests)), columns)

@@ -7,9 +7,10 @@ from typing import Any
 
 from lmkiln.artifacts.images import VisionConfig
 from lmkiln.errors import PromptTooLongError, UsageError
-from lmkiln.runtime.multimodal.images import ImageReader, Tiles, is_image
-from lmkiln.runtime.multimodal.inputs import PlacedImage
-from lmkiln.runtime.text.chat_template import Markup, Messages
+from lmkiln.runtime.multimodal.images import ImageReader, Picture, is_image
+from lmkiln.runtime.multimodal.inputs import PlacedImage, Tile
+from lmkiln.runtime.text.chat_template import IMAGE_PART, Markup, Messages
+from lmkiln.runtime.text.tokenizer import Tokenizer
 
 _MARKER = re.compile("<image>|<IMAGE_TOKEN>")  # the makers', and LMDeploy's
 
@@ -17,10 +18,15 @@ _MARKER = re.compile("<image>|<IMAGE_TOKEN>")  # the makers', and LMDeploy's
 class ImagePrompter:
     """Tokenises conversations with images, and expands each image into its placeholder tokens."""
 
-    def __init__(self, config: VisionConfig, token_to_id: Callable[[str], int | None], pictures: ImageReader) -> None:
-        placeholder_id = token_to_id(config.placeholder)
+    def __init__(self, config: VisionConfig, tokenizer: Tokenizer, pictures: ImageReader) -> None:
+        placeholder_id = tokenizer.token_to_id(config.placeholder)
         assert placeholder_id is not None  # compile has checked
-        self._config, self._placeholder_id, self._pictures = config, placeholder_id, pictures
+        self._config, self._tokenizer, self._placeholder_id, self._pictures = (
+            config,
+            tokenizer,
+            placeholder_id,
+            pictures,
+        )
 
     def encode(
         self, messages: Messages, encode_chat: Callable[[Messages], list[int]], context: int
@@ -36,37 +42,58 @@ class ImagePrompter:
                 f"template may have dropped a message, or the text may hold {self._config.placeholder}."
             )
 
-        expanded: list[int] = []
-        images, copied = [], 0
-        for place, tiles in zip(places, self._read(parts, context), strict=True):
+        expanded, images, copied = list[int](), list[PlacedImage](), 0
+        for place, picture in zip(places, self._read(parts, context), strict=True):
             expanded += ids[copied:place]
-            start, copied = len(expanded), place + 1
-            expanded += [self._placeholder_id] * (len(tiles) * self._config.tokens_per_tile)
-            images.append(PlacedImage(start, len(expanded), tiles))
+            copied = place + 1
+            for piece in self._spelled(picture):
+                if isinstance(piece, int):
+                    expanded.append(piece)
+                    continue
+                columns = piece[0].pixels.shape[1] // self._config.tiling.size if self._config.packing else 0
+                images.append(PlacedImage(len(expanded), len(expanded) + self._tokens(piece), piece, columns))
+                expanded += [self._placeholder_id] * self._tokens(piece)
         return expanded + ids[copied:], images
 
-    def _read(self, parts: Sequence[Mapping[str, Any]], context: int) -> list[Tiles]:
+    def _spelled(self, picture: Picture) -> list[int | tuple[Tile, ...]]:
+        """What takes the place of an image's one placeholder: tokens, and runs of tiles."""
+        if (captions := self._config.captions) is None:
+            return [picture.tiles]
+        rows, columns = range((len(picture.tiles) - 1) // picture.columns), range(picture.columns)
+        lines = ["".join(captions.tile.format(row=row + 1, column=x + 1) for x in columns) + "\n" for row in rows]
+        text, tiles = "".join(lines) + "\n" * bool(lines) + captions.whole, iter(picture.tiles)
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        return [(next(tiles),) if token == self._placeholder_id else token for token in ids]
+
+    def _tokens(self, tiles: Sequence[Tile]) -> int:
+        return sum(self._config.tokens_of(*tile.pixels.shape[:2]) for tile in tiles)
+
+    def _read(self, parts: Sequence[Mapping[str, Any]], context: int) -> list[Picture]:
         """Stops as soon as they cannot fit, which bounds the work that one request can cause."""
-        pictures, tiles = [], len(parts)
+        pictures, least = [], self._config.tokens_per_tile
+        tokens = least * len(parts)
         for number, part in enumerate(parts, start=1):
-            if (tokens := tiles * self._config.tokens_per_tile) > context:
+            if tokens > context:
+                flag = "--max-pixels" if self._config.tiling.is_native else "--max-tiles"
                 message = (
-                    f"The images need at least {tokens} tokens, but the context holds {context}. Send fewer, or ask "
-                    'for fewer tiles with "detail": "low" or --max-tiles.'
+                    f"The images need at least {tokens} tokens, but the context holds {context}. Send fewer, or make "
+                    f'them smaller with "detail": "low" or {flag}.'
                 )
                 raise PromptTooLongError(message, tokens, context, at_least=True)
             try:
                 pictures.append(self._pictures.read(part))
             except UsageError as error:
                 raise UsageError(f"Image {number} cannot be used: {error}.") from error
-            tiles += len(pictures[-1]) - 1
+            tokens += self._tokens(pictures[-1].tiles) - least
         return pictures
 
     def _marked(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Images go where the text has a marker for each of them, and otherwise where their parts are."""
+        """Images go where their parts are. With InternVL's markup, markers in the text may place them instead."""
         if not (count := len(images_of(message))):
             return message
         markup, parts = self._config.markup, message["content"]
+        if not markup:
+            return {**message, "content": [IMAGE_PART if is_image(part) else part for part in parts]}
         others = [part for part in parts if not is_image(part)]
         texts = [part["text"] for part in others if isinstance(part, Mapping) and isinstance(part.get("text"), str)]
         pieces = _MARKER.split("\n".join(texts))

@@ -30,7 +30,6 @@ class Loading:
     limits: Limits
     prefix_caching: bool
     image_hosts: tuple[str, ...]
-    max_tiles: int | None
     template: TemplateOverride | None
     device: str | None  # these two are only checked
     dtype: str
@@ -50,7 +49,6 @@ class Loading:
             self.kv_bits,
             self.limits,
             self.image_hosts,
-            self.max_tiles,
             self.adapters,
             self.speculate,
         )

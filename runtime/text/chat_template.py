@@ -1,8 +1,11 @@
 """Renders a checkpoint's Jinja chat template, in a sandbox, with the helpers that such templates expect."""
 
+import contextlib
 import datetime
+import functools
 import itertools
 import json
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -22,6 +25,9 @@ class Markup:
     """A part of a message's content whose control tokens count. No request can hold one: only code can."""
 
     text: str
+
+
+IMAGE_PART = Markup(secrets.token_hex(16))  # reaches the template as {"type": "image"}, for it to write
 
 
 class ChatTemplate:
@@ -44,10 +50,30 @@ class ChatTemplate:
         return f'"{word}"' in self.source or f"'{word}'" in self.source
 
     def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        given = [_with_parts(each) if self._needs_parts or _has_image(each) else each for each in messages]
         try:
-            return self._template.render({"tools": None, "documents": None, **variables, "messages": messages})
+            return self._template.render({"tools": None, "documents": None, **variables, "messages": given})
         except Exception as error:  # a template is a program, and odd messages can make it fail in any way
             raise UsageError(f"The model's chat template refused the conversation: {error}") from error
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it drops content that is a string, as those of some vision models do."""
+        if not self.names("image"):
+            return False
+        with contextlib.suppress(Exception):
+            return "kiln" not in self._template.render({"messages": [{"role": "user", "content": "kiln"}]})
+        return False
+
+
+def _has_image(message: Mapping[str, Any]) -> bool:
+    return isinstance(content := message.get("content"), str) and IMAGE_PART.text in content
+
+
+def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    texts = (message.get("content") or "").split(IMAGE_PART.text)
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
+    return {**message, "content": [part for part in parts if part.get("text") != ""] or parts}
 
 
 def plain_messages(messages: Any, escape: Callable[[Any], Any]) -> list[dict[str, Any]]:
@@ -88,6 +114,8 @@ def _plain_content(content: Any, escape: Callable[[str], str]) -> str:
 def _text_of(part: Any) -> str:
     if isinstance(part, Mapping) and part.get("type") == "image_url":
         raise UsageError("This model takes no images.")
+    if isinstance(part, Mapping) and part.get("type") in ("video", "video_url"):
+        raise UsageError("lmkiln takes no video. A vision model can take some of its frames as images.")
     if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
         raise UsageError(f"A message's content must be text or a list of text parts, but one part is {part!r:.80}.")
     return part["text"]

@@ -11,6 +11,7 @@ from lmkiln.compiler.ir.ops.attention import Attention, TileAttention
 from lmkiln.compiler.ir.ops.experts import Experts
 from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.compiler.ir.ops.routing import Route
+from lmkiln.compiler.ir.ops.vision import Patches
 from lmkiln.errors import UsageError
 
 _LONGEST_ROW = 65535
@@ -35,6 +36,10 @@ def _problem(node: ir.Node) -> str | None:
             return (
                 f"CANN's quantised matmuls take up to {_LONGEST_ROW} inputs, not {shapes[0][1]}. A higher --tp may help"
             )
+        case Attention(spec=spec) if spec.rotary_axes:
+            return "it lacks images at native resolution, as Qwen's vision models take them. --text-only does without"
+        case Patches(size=size) if shapes[0][1] % size:
+            return f"it needs patches that divide a tile, and {size} does not divide {shapes[0][1]}"
         case Attention(spec=spec):
             return _attention_problem(spec.heads, spec.kv_heads, spec.head_dim)
         case TileAttention(heads=heads):

@@ -89,7 +89,7 @@ class Lowering:
             case ops.GLU():
                 return [op.glu(kind, x)]
             case ops.GELU():
-                return [op.unary("GeluV2", x, approximate="none")]  # CANN's `Gelu` is an approximation
+                return [op.unary("GeluV2", x, approximate=kind.approximate)]  # CANN's `Gelu` is an approximation
             case ops.Rotary():
                 return [rotary(op, kind, x, next(others))]
             case ops.PagedAttention():

@@ -19,8 +19,9 @@ def lower_vision_op(op: Operators, kind: ops.Op, inputs: Sequence[Tensor], shape
             return op.select(op.reshape(op.cast(mask, "bool"), shape[0], 1), features, x)
         case ops.AddPositions():
             [table] = others
-            padded = op.pad(op.reshape(x, "tiles", table.shape[0] - 1, shape[1]), axis=1, before=1, after=0)
-            return op.reshape(op.binary("Add", padded, table), *shape)
+            tiles = op.reshape(x, "tiles", table.shape[0] - kind.class_token, shape[1])
+            tiles = op.pad(tiles, axis=1, before=1, after=0) if kind.class_token else tiles
+            return op.reshape(op.binary("Add", tiles, table), *shape)
         case ops.ScaledAdd():
             scale, residual = others
             return op.binary("Add", op.binary("Mul", x, scale), residual)
@@ -29,7 +30,7 @@ def lower_vision_op(op: Operators, kind: ops.Op, inputs: Sequence[Tensor], shape
             head_dim = shape[1] // kind.heads
             return op.reshape(op.attention(q, k, v, head_dim, head_dim**-0.5), *shape)
         case ops.PixelShuffle():
-            length = kind.side**2 + 1
+            length = kind.side**2 + kind.class_token
             [order] = kind.reference(torch.arange(length)[:, None])  # where each of a tile's rows comes from
             tiles = op.reshape(x, "tiles", length, x.shape[1])
             return op.reshape(op.gather(tiles, op.constant(order.flatten().tolist()), axis=1), *shape)

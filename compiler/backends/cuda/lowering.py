@@ -30,6 +30,7 @@ from lmkiln.plugins.ops.torch_ops import TORCH_OPS
 MAX_TOKENS = MAX_ROWS
 MAX_SEQUENCES = 256
 MAX_TILES = 16  # more than a step's tokens can hold, at the usual 256 a tile
+_MAX_SQUARES = 16384  # at native resolution, where each is a token
 
 
 def check_kernel_limits(graph: ir.Graph, key: PlanKey) -> None:
@@ -180,7 +181,7 @@ class KernelLowering:
             max_pages=max_pages,
             # One row past a limit is the next variant's most awkward case.
             probe_rows=tuple(sorted({1, 2, *(limit + 1 for limit in self._row_limits)})),
-            max_tiles=MAX_TILES,
+            max_tiles=_MAX_SQUARES if nodes_of(self._graph, ops.GroupAttention) else MAX_TILES,
         )
 
     def _routine(self, node: ir.Node) -> Routine:
@@ -207,7 +208,7 @@ class KernelLowering:
             case ops.GatherShard():
                 return elementwise.gather_shard(kernels, width, table_rows=inputs[0][0])
             case ops.Splice():
-                return elementwise.splice(kernels, width)
+                return elementwise.splice(kernels, width, inputs[1][1], op.start, op.adds)
             case ops.GLU():
                 return elementwise.glu(kernels, width, op.function, op.limit)
             case ops.Gate():

@@ -24,6 +24,8 @@ _MICROSOFT = "com.microsoft"
 class OnnxLowering(StandardLowering):
     """The standard lowering, with ONNX Runtime's quantised products and with collectives."""
 
+    attends_by_head = True
+
     def run(self) -> ir.Graph:
         """The session cuts the model at its collectives and mixtures, and passes on the values that are declared."""
         graph = super().run()

@@ -21,7 +21,7 @@ from lmkiln.compiler.backends.onnx.recurrent import StatePool, causal_conv, delt
 from lmkiln.compiler.backends.onnx.vision import lower_vision_op
 from lmkiln.compiler.backends.targets import window_of
 from lmkiln.compiler.ir import ops
-from lmkiln.compiler.ir.graph import inputs_of, make_node, name_of, op_of, shape_of, weight_of
+from lmkiln.compiler.ir.graph import inputs_of, make_node, name_of, nodes_of, op_of, shape_of, weight_of
 from lmkiln.compiler.ir.ops.basic import CLAMPED_SLOPE
 from lmkiln.errors import CheckError
 
@@ -31,6 +31,7 @@ PAGE_SIZE = 32
 _MAX_TOKENS = 512  # a step's scores are all in memory at once
 _MAX_SEQUENCES = 64
 _MAX_TILES = 4  # likewise a tile's
+MAX_SQUARES = 4096  # and those of an image at native resolution
 _PROBE_ROWS = (1, 5)  # libraries have one path for a single row, and another for more
 
 
@@ -38,6 +39,7 @@ class StandardLowering(ABC):
     """Lowers a graph to standard ONNX ops. `onnx` and `tensorrt` subclass it."""
 
     gathers_late = False  # whether attention must be kept from gathering its history before its layer's turn
+    attends_by_head = False  # in a tower at native resolution, for a library that would hold every head's scores
 
     def __init__(self, source: ir.Graph, key: PlanKey, page_size: int, opsets: dict[str, int]) -> None:
         self.source = source
@@ -79,7 +81,7 @@ class StandardLowering(ABC):
             max_sequences=_MAX_SEQUENCES,
             max_pages=max_pages,
             probe_rows=_PROBE_ROWS,
-            max_tiles=_MAX_TILES,
+            max_tiles=MAX_SQUARES if nodes_of(self.source, ops.GroupAttention) else _MAX_TILES,
         )
 
     def op_counts(self) -> dict[str, int]:
@@ -188,7 +190,7 @@ class StandardLowering(ABC):
                 gate = self._activated(kind.function, self.widen(self.value(sources[1])))
                 return [self.narrow(op("Mul", gate, self.widen(x)))]
             case ops.GELU():
-                return [op("Gelu", x)]
+                return [op("Gelu", x, approximate=kind.approximate)]
             case ops.RMSNorm():
                 [length], gain = shape_of(sources[1]), self.widen(self.value(sources[1]))
                 return [self.narrow(self._rms_norm(self.widen(x), width, length, kind.epsilon, gain))]
@@ -208,7 +210,8 @@ class StandardLowering(ABC):
             case ops.DeltaRule():
                 inputs = self.widen(x), self.widen(self.value(sources[1])), *map(self.float32_weight, sources[-2:])
                 return [self.narrow(delta_rule(self._pool(node), kind.spec, *inputs))]
-        lowered = lower_vision_op(op, kind, [*map(self.value, sources)], [*map(shape_of, sources)], self.dtype)
+        values, shapes = [*map(self.value, sources)], [*map(shape_of, sources)]
+        lowered = lower_vision_op(op, kind, values, shapes, self.dtype, self.attends_by_head)
         if lowered is None:
             raise CheckError(f"No standard ops implement {node.name} ({kind.label}). This is a fault in lmkiln.")
         return [lowered]

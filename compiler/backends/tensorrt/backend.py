@@ -29,7 +29,7 @@ from lmkiln.compiler.backends.cuda.lowering import (
     MAX_TILES,
     check_kernel_limits,
 )
-from lmkiln.compiler.backends.onnx.lowering import StandardLowering
+from lmkiln.compiler.backends.onnx.lowering import MAX_SQUARES, StandardLowering
 from lmkiln.compiler.backends.tensorrt.lowering import WINDOW_PAGES, PluginFreeLowering, PluginLowering, TuringLowering
 from lmkiln.compiler.backends.tensorrt.profiles import profiles_for
 from lmkiln.compiler.ir.graph import IR_VERSION, name_of, nodes_of, shape_of
@@ -38,6 +38,7 @@ from lmkiln.compiler.ir.ops.attention import Attention, PagedAttention
 from lmkiln.compiler.ir.ops.experts import Experts
 from lmkiln.compiler.ir.ops.linear import GatedLinear
 from lmkiln.compiler.ir.ops.recurrent import DeltaNet
+from lmkiln.compiler.ir.ops.vision import GroupAttention, PixelShuffle
 from lmkiln.errors import UsageError
 from lmkiln.plugins.cuda import nvrtc
 from lmkiln.plugins.cuda.architectures import ARCHITECTURES
@@ -47,6 +48,7 @@ from lmkiln.plugins.tensorrt.library import Library, library_for
 
 _MAX_ELEMENTS = 2**31 - 1  # in one tensor
 _USUAL_TILES = 7  # a photograph's grid of 3 x 2, and its thumbnail
+_USUAL_SQUARES = 1024  # a megapixel, at native resolution
 
 Ranges = dict[str, tuple[int, int, int]]  # the smallest, usual and largest value of each size that varies
 
@@ -71,10 +73,11 @@ def _lower_with_plugins(graph: ir.Graph, job: LoweringJob) -> Lowered:
         hashlib.sha256(b"".join(cubins.values())).hexdigest(), tuple(lowering.routines), tuple(lowering.parts)
     )
     plugin_nodes = lowering.attach_specs(kernels.name)
-    plan = lowering.kernels.plan(_max_pages(lowering))
+    plan = _with_tower_limits(lowering.kernels.plan(_max_pages(lowering)), graph)
     read = {value.name for value in network.inputs}  # a model whose every layer has a window reads no page table
     plan = replace(plan, inputs={name: each for name, each in plan.inputs.items() if name in read})
-    engine, built_with = _build(network, _ranges(plan, job), job, 0.8 if cubins else 0, plugin_nodes, kernels.name)
+    ranges = _ranges(plan, graph, job)
+    engine, built_with = _build(network, ranges, job, 0.8 if cubins else 0, plugin_nodes, kernels.name)
     files = {ENGINE_FILE: engine, KERNELS_FILE: serde.encode(kernels), **sampler, **cubins}
     return Lowered(plan, files, lowering.op_counts(), {**built_with, "nvrtc": nvrtc.version()})
 
@@ -82,10 +85,9 @@ def _lower_with_plugins(graph: ir.Graph, job: LoweringJob) -> Lowered:
 def _lower_without_plugins(graph: ir.Graph, job: LoweringJob) -> Lowered:
     lowering = (TuringLowering if job.key.arch == "sm_75" else PluginFreeLowering)(graph, job.key)
     network = lowering.run()
-    plan = replace(lowering.plan(_max_pages(lowering)), max_tiles=MAX_TILES)
-    if plan.caches:
-        plan = _with_profiles(plan, graph, job.context)
-    engine, built_with = _build(network, _ranges(plan, job), job, 0)
+    plan = lowering.plan(_max_pages(lowering))
+    plan = _with_profiles(plan, graph, job.context) if plan.caches else _with_tower_limits(plan, graph)
+    engine, built_with = _build(network, _ranges(plan, graph, job), job, 0)
     return Lowered(plan, {ENGINE_FILE: engine}, lowering.op_counts(), built_with)
 
 
@@ -96,10 +98,26 @@ def _with_profiles(plan: Plan, graph: ir.Graph, context: int) -> Plan:
     return replace(plan, profiles=profiles, probe_rows=tuple(sorted(rows)))
 
 
-def _ranges(plan: Plan, job: LoweringJob) -> list[Ranges]:
+def _with_tower_limits(plan: Plan, graph: ir.Graph) -> Plan:
+    """A profile for several images would have to take each at the largest size."""
+    if nodes_of(graph, GroupAttention):
+        return replace(plan, max_tiles=MAX_SQUARES, max_images=1)
+    return replace(plan, max_tiles=MAX_TILES)
+
+
+def _tower_ranges(plan: Plan, graph: ir.Graph) -> Ranges:
+    if not plan.max_images:
+        return {"tiles": (1, _USUAL_TILES, plan.max_tiles)}
+    [(_, shuffle), *_], most = nodes_of(graph, PixelShuffle), plan.max_tiles
+    patches = (shuffle.side**2, shuffle.side**2 * _USUAL_SQUARES, shuffle.side**2 * most)
+    groups = {"images": (1, 1, 1), "image_patches": patches, "windows": (1, _USUAL_SQUARES // 16, most // 2)}
+    return {"tiles": (1, _USUAL_SQUARES, most), "patches": patches, **groups}
+
+
+def _ranges(plan: Plan, graph: ir.Graph, job: LoweringJob) -> list[Ranges]:
     """Those of each optimisation profile. The first is tuned for one token, and any other for its largest step."""
     if plan.max_pages is None:
-        return [{"tiles": (1, _USUAL_TILES, plan.max_tiles)}]
+        return [_tower_ranges(plan, graph)]
     slabs_per_page = 2 * max(cache.kv_heads for cache in plan.caches.values())
     pages, most_pages = min(pages_for(job.context, plan.page_size), plan.max_pages), plan.max_pages
     span = window_span(plan.max_tokens, plan.window, plan.page_size)

@@ -34,6 +34,9 @@ class Checkpoint(Protocol):
 
     def holds(self, module: str) -> bool: ...
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """That of a stored tensor, if there is one of that name."""
+
     def unfuse(self, module: str, count: int, transposed: bool = False) -> str:
         """For a module that holds that many experts: the module of each, with {} for its number."""
 
@@ -84,6 +87,9 @@ class StoredCheckpoint:
 
     def holds(self, module: str) -> bool:
         return bool(self.tensors.within(module))
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return tuple(stored.shape) if (stored := self.tensors.get(name)) else None
 
     def unfuse(self, module: str, count: int, transposed: bool = False) -> str:
         return self.tensors.unfuse(module, count, transposed)
@@ -150,6 +156,9 @@ class RandomCheckpoint:
 
     def holds(self, module: str) -> bool:
         return True
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return None
 
     def unfuse(self, module: str, count: int, transposed: bool = False) -> str:
         return f"{module}.{{}}.fused"

@@ -247,7 +247,11 @@ class DecoderBuilder(CheckpointBuilder):
         names = next(filter(is_used, ways), ways[0])
         modules = [layer + module for module in (*names.gate_up, names.down)]
         if names.fused:
-            modules = [self.checkpoint.unfuse(module, spec.count, names.transposed) for module in modules]
+            # Qwen3-VL's makers store theirs transposed, under the names that transformers has for the other way round.
+            hidden, width = self.spec.hidden, spec.expert.width
+            shapes = [self.checkpoint.shape_of(module) for module in modules]
+            transposed = names.transposed or shapes == [(spec.count, hidden, 2 * width), (spec.count, width, hidden)]
+            modules = [self.checkpoint.unfuse(module, spec.count, transposed) for module in modules]
         by_expert = ([module.format(index) for module in modules] for index in range(spec.count))
         experts = [self.stored_expert(spec.expert, gate_up, down, names.interleaved) for *gate_up, down in by_expert]
         return layer + names.router, experts

@@ -24,13 +24,23 @@ from lmkiln.compiler.ir.ops.linear import CappedLinear, GatedLinear, Linear
 from lmkiln.compiler.ir.ops.norm import AddRMSNorm, BareRMSNorm, LayerNorm, RMSNorm
 from lmkiln.compiler.ir.ops.recurrent import CausalConv, DeltaNet, DeltaRule
 from lmkiln.compiler.ir.ops.routing import Route
-from lmkiln.compiler.ir.ops.vision import AddPositions, Patches, PixelShuffle, ScaledAdd, Splice
+from lmkiln.compiler.ir.ops.vision import (
+    AddInterpolated,
+    AddPositions,
+    GroupAttention,
+    JoinFeatures,
+    Patches,
+    PixelShuffle,
+    ScaledAdd,
+    Splice,
+)
 
 __all__ = [
     "GELU",
     "GLU",
     "AdaptedLinear",
     "Add",
+    "AddInterpolated",
     "AddPositions",
     "AddRMSNorm",
     "AllGather",
@@ -52,7 +62,9 @@ __all__ = [
     "GatedLinear",
     "Gather",
     "GatherShard",
+    "GroupAttention",
     "GroupedLinear",
+    "JoinFeatures",
     "LayerInput",
     "LayerNorm",
     "LearntScale",

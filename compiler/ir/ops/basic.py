@@ -1,7 +1,6 @@
 """Ops that gather, split, join and combine activations, and the activation functions."""
 
 import itertools
-import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -221,13 +220,13 @@ class Gate(Op):
 
 @dataclass(frozen=True)
 class GELU(Op):
-    """The exact GELU, not its tanh approximation."""
+    approximate: Literal["none", "tanh"] = "none"
 
     def shapes(self, x: Shape) -> Shapes:
         return (x,)
 
     def reference(self, x: Tensor) -> Tensors:
-        return (x * (1 + torch.erf(x / math.sqrt(2))) / 2,)
+        return (F.gelu(x, approximate=self.approximate),)
 
 
 def _activated(function: str, x: Tensor) -> Tensor:

@@ -3,14 +3,13 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 
 from lmkiln import UsageError
-from lmkiln.compiler.frontend.models.internvl.config import IMAGE_TOKENS
+from lmkiln.compiler.frontend.models.vision.internvl import IMAGE_TOKENS
 from lmkiln.compiler.ir.evaluator import evaluate_features, evaluate_logits
-from lmkiln.compiler.ir.feeds import MultimodalSample
+from lmkiln.compiler.ir.feeds import MultimodalSample, tile_feed
 from lmkiln.compiler.ir.graph import nodes_of
 from lmkiln.compiler.ir.ops.linear import Linear
 from lmkiln.runtime.multimodal.images import ImageReader
@@ -29,8 +28,9 @@ IMAGE = picture(70, 50)
 
 def features_of(folder, image=IMAGE):
     source = SourceModel.open(str(folder))
-    pixels = torch.from_numpy(np.stack(cut_tiles(image, source.vision.tiling)))
-    return evaluate_features(source.tower(False, CPU), pixels, CPU)
+    config = source.vision.config
+    feed = tile_feed(cut_tiles(image, config.tiling).tiles, config)
+    return evaluate_features(source.tower(False, CPU), feed, CPU)
 
 
 def with_module_names(folder):
@@ -117,7 +117,7 @@ def test_the_makers_ship_only_a_sentencepiece_model(chat):
     added = {id_: {"content": text, "special": True} for id_, text in specials.items()}
     pieces = ship_sentencepiece(chat, "internlm2", added_tokens_decoder=added, bos_token="<s>").encode
     source = SourceModel.open(str(chat))
-    prompter = ImagePrompter(source.vision.config, source.tokenizer.token_to_id, ImageReader(source.vision.tiling))
+    prompter = ImagePrompter(source.vision.config, source.tokenizer, ImageReader(source.vision.config.tiling))
     ids, _ = prompter.encode([models.question("the door", IMAGE)], source.tokenizer.encode_chat, context=320)
     image = [1200, *[1201] * 7 * TOKENS_PER_TILE, 1202]
     user = [3, *pieces("user\n"), *image, *pieces("\nthe door"), 4]

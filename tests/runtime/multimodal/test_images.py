@@ -46,7 +46,7 @@ def test_the_tiles_are_those_of_transformers_to_the_last_bit(width, height, size
     image = picture(width, height)
     processor = models.image_processor(size, max_patches=most, do_rescale=False, do_normalize=False)
     expected = processor([image], return_tensors="pt")["pixel_values"].permute(0, 2, 3, 1)
-    assert torch.equal(torch.from_numpy(np.stack(cut_tiles(image, ImageTiling(size, 1, most, True)))), expected)
+    assert torch.equal(torch.from_numpy(np.stack(cut_tiles(image, ImageTiling(size, 1, most, True)).tiles)), expected)
 
 
 def palette_with_a_transparent_entry():
@@ -186,7 +186,10 @@ def test_text_never_names_a_local_file(tmp_path):
     ],
 )
 def test_a_request_can_lower_the_cap_but_not_raise_it(cap, asked, tiles):
-    assert len(ImageReader(TILING, max_tiles=cap).read(part(picture(150, 100), **asked))) == tiles
+    assert (
+        len(ImageReader(images.chosen_tiling(TILING, cap, None, 0)).read(part(picture(150, 100), **asked)).tiles)
+        == tiles
+    )
 
 
 @pytest.mark.parametrize("asked", [{"detail": "most"}, {"max_dynamic_patch": 0}, {"max_dynamic_patch": "2"}])

@@ -1,4 +1,4 @@
-"""Tiny InternVL checkpoints in both layouts, images for them, and transformers as their oracle."""
+"""Tiny InternVL checkpoints in both layouts, images, and transformers as any vision model's oracle."""
 
 import base64
 import io
@@ -130,7 +130,7 @@ def image_processor(size=TILE, **settings):
 
 def transformers_model(folder):
     folder = folder / models.ORACLE if (folder / models.ORACLE).exists() else folder
-    kind = transformers.InternVLForConditionalGeneration
+    kind = transformers.AutoModelForImageTextToText
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
@@ -138,14 +138,29 @@ def pixel_values(images):
     return image_processor()(images, return_tensors="pt")["pixel_values"]
 
 
+def image_inputs(model, images):
+    """What transformers' own processor makes of them."""
+    if (kind := model.config.model_type) == "internvl":
+        return {"pixel_values": pixel_values(images)}
+    processor = transformers.Idefics3ImageProcessorPil if kind == "idefics3" else transformers.Qwen2VLImageProcessorPil
+    return processor.from_pretrained(model.name_or_path)([images], return_tensors="pt")
+
+
+@torch.no_grad()
 def transformers_features(model, images):
-    with torch.no_grad():
-        return model.get_image_features(pixel_values(images)).pooler_output.flatten(0, 1)
+    """With any that join the decoder's layers beside them."""
+    output = model.get_image_features(**image_inputs(model, images))
+    levels = [output.pooler_output, *(output.get("deepstack_features") or ())]
+    return torch.cat(
+        [torch.vstack([rows.flatten(0, -2) for rows in torch.atleast_2d([*level])]) for level in levels], 1
+    )
 
 
+@torch.no_grad()
 def transformers_logits(model, token_ids, images):
-    with torch.no_grad():
-        return model(input_ids=torch.tensor([token_ids]), pixel_values=pixel_values(images)).logits[0]
+    ids, inputs = torch.tensor([token_ids]), image_inputs(model, images)
+    types = {"mm_token_type_ids": (ids == model.config.image_token_id).int()} if "image_grid_thw" in inputs else {}
+    return model(input_ids=ids, **inputs, **types).logits[0]
 
 
 def picture(width, height, seed=0):

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 
-import numpy as np
 import torch
 
 import lmkiln
@@ -11,12 +10,13 @@ from lmkiln.artifacts.plans import pages_for
 from lmkiln.runtime.engine import Engine, request_maker
 from lmkiln.runtime.executors.batch import Batch, SeqSlice
 from lmkiln.runtime.loader import load_model
+from lmkiln.runtime.multimodal.inputs import grids_of
 from tests.support.models import worst_row_error
 from tests.support.parity import TOLERANCE
 from tests.support.vision import models
 from tests.support.vision.models import picture, question
 
-IMAGES = [picture(70, 50, seed=1), picture(20, 20, seed=2), picture(25, 48, seed=3)]  # 7, 1 and 3 tiles
+IMAGES = [picture(70, 50, seed=1), picture(20, 20, seed=2), picture(25, 48, seed=3)]  # InternVL's 7, 1 and 3 tiles
 MESSAGES = [question("A?", *IMAGES[:2]), {"role": "assistant", "content": "B."}, question("C?", IMAGES[2])]
 
 
@@ -29,8 +29,7 @@ def check_artifact(source, artifact, dtype, tp=None):
     oracle, model = models.transformers_model(source), load_model(artifact, tp=tp)
     with contextlib.closing(Engine(model)) as engine:
         prompt = request_maker(model, prefix_caching=False).prompter.chat(MESSAGES)
-        pixels = torch.from_numpy(np.stack([tile.pixels for image in prompt.images for tile in image.tiles]))
-        features = model.vision.features.encoder.encode(pixels).flatten(0, 1)
+        features = model.vision.features.encoder.encode([tile.pixels for each in prompt.images for tile in each.tiles])
         assert worst_row_error(features, models.transformers_features(oracle, IMAGES)) < TOLERANCE[dtype]
 
         # Prefill in chunks that end within tiles, one of them a single token; then decode.
@@ -39,9 +38,8 @@ def check_artifact(source, artifact, dtype, tp=None):
         pages, logits = range(pages_for(len(ids), executor.plan.page_size)), []
         for start, end in itertools.pairwise(cuts):
             [rows] = model.vision.features.rows_for([(prompt.images, start, end)])
-            logits.append(
-                executor.forward(Batch([SeqSlice(ids[start:end], start, pages, end - start, rows)])).float().cpu()
-            )
+            seq = SeqSlice(ids[start:end], start, pages, end - start, rows, grids=grids_of(prompt.images))
+            logits.append(executor.forward(Batch([seq])).float().cpu())
         assert worst_row_error(torch.cat(logits), models.transformers_logits(oracle, ids, IMAGES)) < TOLERANCE[dtype]
 
         # Through the scheduler, in one batch, each chosen token is the oracle's best, or ties with it.

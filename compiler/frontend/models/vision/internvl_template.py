@@ -1,4 +1,4 @@
-"""The makers' prompt format as a chat template.
+"""InternVL's makers' prompt format as a chat template.
 
 They define it in a `conversation.py` beside the weights, and the same name has had different system texts. So the
 literals of that file are read, from its syntax tree. It is never run.
@@ -16,7 +16,7 @@ from typing import Any
 
 from lmkiln.artifacts.text import TextConfig
 from lmkiln.compiler.frontend.checkpoint.files import is_present
-from lmkiln.compiler.frontend.models.internvl.config import IMAGE_TOKENS, VisionModel
+from lmkiln.compiler.frontend.models.vision.specs import VisionModel
 from lmkiln.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -60,8 +60,6 @@ def with_conversation(
     text: TextConfig, model: VisionModel, folder: Path, token_to_id: Callable[[str], int | None], adds_start: bool
 ) -> TextConfig:
     """Adds the makers' template to a text config. `adds_start` says whether the tokenizer prepends the start token."""
-    if missing := [token for token in IMAGE_TOKENS if token_to_id(token) is None]:
-        raise UsageError(f"The tokenizer lacks {', '.join(missing)}, so it does not belong to an InternVL model.")
     named = model.language.get("eos_token_id")
     ends = [*text.end_ids, *(named if isinstance(named, list) else [named])]
     template = text.chat_template

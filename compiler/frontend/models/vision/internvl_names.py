@@ -1,4 +1,4 @@
-"""The tower's weight names, in the makers' layout and in transformers'."""
+"""InternVL's tower's weight names, in the makers' layout and in transformers'."""
 
 from lmkiln.compiler.frontend.models.specs import Names
 

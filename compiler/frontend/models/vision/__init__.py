@@ -1,0 +1,1 @@
+"""Vision towers: each family's description, and the graph that is built from one."""
