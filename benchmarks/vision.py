@@ -1,6 +1,6 @@
-"""Questions about photographs, on a model of InternVL2-2B's sizes with random weights: AWQ against float16.
+"""Questions about photographs, on a real model's sizes with random weights: AWQ against float16.
 
-Every request brings a new image of 7 tiles and takes 128 tokens. A client sends its next as soon as it has an answer.
+Every request brings a new image of a megapixel and takes 128 tokens. A client sends its next once it has an answer.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -26,56 +27,73 @@ from lmkiln.runtime.multimodal.feature_cache import FeatureCache
 from lmkiln.runtime.sampling.params import SamplingParams
 
 CLIENTS = (1, 8, 32)
-TILES = 7  # a photograph of 3 to 2, and its thumbnail
+SIZE = (1216, 832)
 OUTPUT_TOKENS = 128
 ROUNDS = 3
 BUILDS = {"float16": "none", "awq": "awq"}
 
-DECODER = {
-    "model_type": "internlm2",
-    "num_hidden_layers": 24,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "vocab_size": 92553,
-    "max_position_embeddings": 8192,
-    "rope_theta": 1_000_000,
-    "rms_norm_eps": 1e-5,
-    "bias": False,
+INTERNVL = {
+    "model_type": "internvl_chat",
+    "llm_config": {
+        "model_type": "internlm2",
+        "num_hidden_layers": 24,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "vocab_size": 92553,
+        "max_position_embeddings": 8192,
+        "bias": False,
+    },
+    "vision_config": {
+        "num_hidden_layers": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_attention_heads": 16,
+        "image_size": 448,
+        "norm_type": "layer_norm",
+        "qkv_bias": True,
+        "qk_normalization": False,
+    },
+    "dynamic_image_size": True,
+    "max_dynamic_patch": 12,
+    "use_thumbnail": True,
+    "ps_version": "v2",
+    "template": "internlm2-chat",
+    "system_message": "You are a helpful assistant.",
 }
-TOWER = {
-    "num_hidden_layers": 24,
-    "hidden_size": 1024,
-    "intermediate_size": 4096,
-    "num_attention_heads": 16,
-    "image_size": 448,
-    "patch_size": 14,
-    "norm_type": "layer_norm",
-    "qkv_bias": True,
-    "qk_normalization": False,
+QWEN = {
+    "model_type": "qwen3_vl",
+    "text_config": {
+        "num_hidden_layers": 36,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 151936,
+        "max_position_embeddings": 8192,
+    },
+    "vision_config": {},  # its tower has the defaults
 }
-TINY = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256, "image_size": 28, "vocab_size": 501}
+MODELS: dict[str, dict[str, Any]] = {"qwen3-vl-8b": QWEN, "internvl2-2b": INTERNVL}
+TINY = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 501, "num_hidden_layers": 1, "depth": 1}
+TINY_TOWER = {"image_size": 128, "patch_size": 64, "deepstack_visual_indexes": [0]}
+QWEN_TEMPLATE = (
+    "{% for part in messages[0].content %}{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' "
+    "else part.text }}{% endfor %}"
+)
 
 
-def write_model(folder: Path, tiny: bool) -> Path:
-    decoder, tower = (sizes | (TINY if tiny else {}) for sizes in (DECODER, TOWER))
-    config = {
-        "model_type": "internvl_chat",
-        "llm_config": decoder,
-        "vision_config": tower,
-        "dynamic_image_size": True,
-        "max_dynamic_patch": 12,
-        "use_thumbnail": True,
-        "ps_version": "v2",
-        "template": "internlm2-chat",
-        "system_message": "You are a helpful assistant.",
-        "dtype": "float16",
-    }
+def write_model(folder: Path, name: str, tiny: bool) -> Path:
+    config = MODELS[name] | {"dtype": "float16"}
+    [decoder] = config.keys() & {"llm_config", "text_config"}
+    if tiny:
+        config |= {decoder: config[decoder] | TINY, "vision_config": config["vision_config"] | TINY | TINY_TOWER}
     # A token for each byte, and then enough others that sampling covers the whole vocabulary.
     special = ["<|im_start|>", "<|im_end|>", "<img>", "<IMG_CONTEXT>", "</img>"]
+    special += ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
     pieces = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    pieces += [f"w{index}" for index in range(len(pieces), int(str(decoder["vocab_size"])) - len(special))]
+    pieces += [f"w{index}" for index in range(len(pieces), config[decoder]["vocab_size"] - len(special))]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: id_ for id_, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -83,15 +101,16 @@ def write_model(folder: Path, tiny: bool) -> Path:
     folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").write_text(QWEN_TEMPLATE)  # InternVL has its own
     return folder
 
 
 def read_prompts(model: LoadedModel, count: int) -> tuple[list[Prompt], float]:
-    """Also the median seconds that one takes on the host: decoding a 1200 x 800 JPEG, tiling it and tokenising."""
+    """Also the median seconds that one takes on the host: decoding a JPEG, resizing it and tokenising."""
     prompter, prompts, times = request_maker(model, prefix_caching=False).prompter, [], []
     for seed in range(count):
         colours = np.random.default_rng(seed).integers(256, size=(80, 120, 3), dtype=np.uint8)
-        Image.fromarray(colours).resize((1200, 800)).save(file := io.BytesIO(), "JPEG", quality=85)
+        Image.fromarray(colours).resize(SIZE).save(file := io.BytesIO(), "JPEG", quality=85)
         content = [{"type": "image", "image": file.getvalue()}, {"type": "text", "text": "Describe this image."}]
         start = time.perf_counter()
         prompts.append(prompter.chat([{"role": "user", "content": content}]))
@@ -114,16 +133,18 @@ def serve(model: LoadedModel, prompts: list[Prompt], clients: int) -> dict[str, 
         idle += sum(request.finish_reason is not None for request in loop.step())
     seconds = {"total": time.perf_counter() - start, **loop.seconds}
     assert all(len(request.token_ids) == request.prompt_length + OUTPUT_TOKENS for request in requests)
-    assert vision.features.tiles_encoded == TILES * len(requests)
+    assert vision.features.tiles_encoded == sum(len(image.tiles) for prompt in prompts for image in prompt.images)
     return {phase: round(1e3 * spent / len(requests), 2) for phase, spent in seconds.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only try the benchmark, on a tiny model and the CPU")
-    tiny = parser.parse_args().tiny
+    parser.add_argument("--model", choices=MODELS, default="qwen3-vl-8b")
+    arguments = parser.parse_args()
+    tiny = arguments.tiny
     with tempfile.TemporaryDirectory() as temporary:
-        source, models = write_model(Path(temporary, "model"), tiny), {}
+        source, models = write_model(Path(temporary, "model"), arguments.model, tiny), {}
         for build, quant in BUILDS.items():
             target, output = "onnx" if tiny else "cuda", Path(temporary, build)
             lmkiln.compile(source, output, quant=quant, target=target, kv_bits=16, random_weights=True)
@@ -133,7 +154,7 @@ def main() -> None:
     results = {}
     for clients in CLIENTS:
         load = prompts[: max(2 * clients, 4)]
-        # The builds take turns. The first round captures the decode graphs, and is left out.
+        # The builds take turns. The first round warms the libraries up, and is left out.
         _, *rounds = ({build: serve(models[build], load, clients) for build in BUILDS} for _ in range(1 + ROUNDS))
         by_speed = {build: sorted((each[build] for each in rounds), key=lambda ms: ms["total"]) for build in BUILDS}
         results[clients] = {build: runs[ROUNDS // 2] for build, runs in by_speed.items()}

@@ -71,9 +71,9 @@ class SourceModel:
         values = overridden(read_config(folder), hf_overrides or {})
         merged = None if adapter is None else _open_adapter(adapter, folder)
         values = adapted_config(values, merged.changes) if merged else values
-        vision = _vision_of(values, folder.path, text_only)
         language = decoder_config(Fields(values)) if str(values.get("model_type")) in MULTIMODAL_TYPES else values
-        config, compiled = parse_config(language, session_len), None if text_only else vision
+        config, vision = parse_config(language, session_len), _vision_of(values, folder.path, text_only)
+        compiled = None if text_only else vision
         skips_tower = compiled is None and language is not values
         if (definition := tokenizer_definition(_tokenizer_folder(folder, merged))) is None:
             text = read_text_config(folder.path, values, lambda token: None)

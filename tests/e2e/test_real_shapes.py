@@ -125,12 +125,13 @@ class SizedOnly(Executor):
 
     def __init__(self, plan, key, free_bytes, context, session_len=None):
         self.plan, self.key, self.limits, self.device = plan, key, Limits(1, session_len), torch.device("cpu")
-        self.session = types.SimpleNamespace(group=None, free_bytes=lambda: free_bytes)
+        self.session = types.SimpleNamespace(group=None, free_bytes=lambda: free_bytes, dtype=torch.float16)
         dimensions = types.SimpleNamespace(context=context)
         self.artifact = types.SimpleNamespace(manifest=types.SimpleNamespace(dimensions=dimensions))
+        self._partner = None
         self.size_pools()
 
-    def forward(self, batch):
+    def _forward(self, batch):
         pytest.fail("it has no pools")
 
 

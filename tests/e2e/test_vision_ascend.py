@@ -3,7 +3,7 @@
 import pytest
 
 import lmkiln
-from tests.support.vision import models
+from tests.support.vision import families, models
 from tests.support.vision.parity import check_artifact, check_parity
 
 pytestmark = [pytest.mark.network, pytest.mark.usefixtures("npu")]
@@ -11,6 +11,10 @@ pytestmark = [pytest.mark.network, pytest.mark.usefixtures("npu")]
 
 def test_transformers_layout(tmp_path):
     check_parity(models.make_native(tmp_path / "model"), tmp_path / "artifact", "float16", target="ascend")
+
+
+def test_idefics3(tmp_path):
+    check_parity(families.make_idefics(tmp_path / "model"), tmp_path / "artifact", "float16", target="ascend")
 
 
 def test_the_large_tower(tmp_path):

@@ -182,7 +182,7 @@ def test_a_failure_shows_its_cause_only_when_debugging(lmkiln_cli, model, tmp_pa
 
 
 def test_an_unexpected_os_error_is_not_blamed_on_the_user(checkpoint, tmp_path, monkeypatch):
-    def fail(*arguments):
+    def fail(*arguments, **named):
         raise OSError(errno.EBADF, "Bad file descriptor")
 
     monkeypatch.setattr("lmkiln.pipeline.lowering.build_plan", fail)

@@ -185,13 +185,13 @@ def test_what_a_layout_cannot_hold_is_refused(weights_alone, tmp_path, make, opt
 def test_a_frontend_that_cannot_be_undone_is_refused(
     checkpoint, weights_alone, tmp_path, monkeypatch, change, expected
 ):
-    stored_weight = decoder._DecoderBuilder.stored_weight
+    stored_weight = decoder.DecoderBuilder.stored_weight
 
     def changed(self, name, *shape):
         stored = stored_weight(self, name, *shape)
         return stored.then(change, shape, stored.dtype) if (name == "embedding") != (change is torch.exp) else stored
 
-    monkeypatch.setattr(decoder._DecoderBuilder, "stored_weight", changed)
+    monkeypatch.setattr(decoder.DecoderBuilder, "stored_weight", changed)
     with pytest.raises(lmkiln.UsageError, match=expected):
         lmkiln.export(weights_alone(checkpoint()), tmp_path / "export")
 

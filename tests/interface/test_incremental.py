@@ -34,7 +34,7 @@ def work(monkeypatch):
 
     def noting(module, name, note):
         original = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *given: done.append(note(given)) or original(*given))
+        monkeypatch.setattr(module, name, lambda *given, **named: done.append(note(given)) or original(*given, **named))
 
     noting(calibration, "_quantise_block", lambda given: "block")
     noting(lowering, "build_plan", lambda given: str(given[1].key))

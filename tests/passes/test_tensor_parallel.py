@@ -58,7 +58,7 @@ def run_in_step(ranks, tokens):
     step = {"token_ids": torch.tensor(tokens), "positions": rows, "logit_rows": rows}
     step |= {"query_starts": torch.tensor([0, len(tokens)]), "page_table": torch.tensor([[0]])}
     held = []
-    for graph, _ in ranks:
+    for graph, *_ in ranks:
         graphs.check(graph, "partitioning")
         weights = {name: graphs.weight_of(value).load() for name, value in graph.initializers.items()}
         pools = {
@@ -81,7 +81,7 @@ def error_of(graph, ranks, tokens):
 
 def times_held(name, shape, ranks):
     """For each index along the weight's cut axis, the share of it that the ranks hold between them."""
-    cuts = [shard.cuts.get(name) for _, shard in ranks]
+    cuts = [shard.cuts.get(name) for _, shard, *_ in ranks]
     if not any(cuts):
         return torch.tensor([float(sum(name not in shard.zeroed for _, shard in ranks))])
     [axis] = {cut.axis for cut in cuts}

@@ -51,7 +51,7 @@ def test_a_kernel_that_writes_nothing(card, checkpoint, tmp_path, monkeypatch):
 @on_cuda
 def test_a_decode_kernel_that_does_not_write_the_cache(card, checkpoint, tmp_path, monkeypatch):
     plant_in_kernel(
-        monkeypatch, "attention/attention_decode.cuh", "if (brings_new_token && head_block == 0)", "if (false)"
+        monkeypatch, "attention/attention_decode.cuh", "if (brings_new_token && row_block == 0)", "if (false)"
     )
     with pytest.raises(lmkiln.CheckError, match=r"failed its probes .* in a decode step"):
         lmkiln.load(compile_for(card, checkpoint(), tmp_path, monkeypatch))

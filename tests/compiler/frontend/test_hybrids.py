@@ -16,13 +16,14 @@ from lmkiln.compiler.ir import ops
 from lmkiln.compiler.ir.graph import nodes_of
 from lmkiln.compiler.ir.stored import stored_graph
 from lmkiln.passes.quantise.weight_only import weight_only
-from lmkiln.verify.source_check import SWITCH
+from lmkiln.source import SourceModel
+from lmkiln.verify.source_check import SWITCH, compare_with_transformers
 from tests.conftest import QUICK_AWQ
 from tests.interface import test_export as exports
 from tests.interface.test_export import weights_alone  # noqa: F401 - a fixture
 from tests.interface.test_source_check import DECODER, compared
 from tests.support import checkpoints, models
-from tests.support.frontend import TOKENS, assert_matches_transformers, graph_of, logits_of
+from tests.support.frontend import CPU, TOKENS, assert_matches_transformers, graph_of, logits_of
 
 SMALL = ["in_proj_a", "in_proj_b", "_gate"]  # linears that quantisers leave in float
 TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
@@ -42,8 +43,9 @@ def test_a_nested_decoder_with_its_tower_and_draft_layers_left_out(tmp_path, mon
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     models.save_randomised(model, tmp_path, save_original_format=False)
     models.edit_weights(tmp_path, lambda weights: weights.update({"mtp.fc.weight": torch.ones(2, 2)}))
-    assert models.worst_row_error(logits_of(graph_of(tmp_path)), models.transformers_logits(model, TOKENS)) < 1e-5
-    assert compared(tmp_path) == (DECODER,)
+    graph = (source := SourceModel.open(str(tmp_path), text_only=True)).graph(False, CPU)
+    assert models.worst_row_error(logits_of(graph), models.transformers_logits(model, TOKENS)) < 1e-5
+    assert compare_with_transformers(source, graph, None, TOKENS, CPU) == (DECODER,)
 
 
 @pytest.mark.parametrize(

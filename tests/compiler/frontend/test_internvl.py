@@ -169,7 +169,7 @@ def test_the_checkpoints_own_prompt_format_is_read_but_never_run(chat):
         ("chat", "tokenizer.json", {"added_tokens": []}, "lacks <img>"),
         ("native", "config.json", {"vision_feature_layer": [-1, -2]}, "vision_feature_layer"),
         ("native", "config.json", {"vision_config": {"image_size": [24, 48]}}, "image_size"),
-        ("native", "preprocessor_config.json", {"resample": 2}, "preprocessor_config.json sets resample"),
+        ("native", "preprocessor_config.json", {"resample": 0}, "preprocessor_config.json sets resample"),
         ("native", "preprocessor_config.json", {"image_std": [1, 0, 1]}, "image_std"),
         ("native", "preprocessor_config.json", {"size": {"shortest_edge": 24}}, "a square"),
     ],

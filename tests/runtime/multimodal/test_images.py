@@ -141,7 +141,7 @@ def test_a_damaged_file_is_read_or_refused(format, data):
 
 
 def digests(reader, given):
-    return [tile.digest for tile in reader.read(given)]
+    return [tile.digest for tile in reader.read(given).tiles]
 
 
 def test_every_way_to_give_a_picture_gives_the_same_tiles(tmp_path):

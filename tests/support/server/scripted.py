@@ -28,11 +28,12 @@ def scripted_forward(loop, scheduled):
         if order == "slow":
             time.sleep(0.05)
         if entry.samples and order.startswith("nan"):
-            logits[row] = torch.nan
+            logits[row - len(entry.draft)] = torch.nan
         if entry.samples and prompt.count(TILDE) >= 2:
             *_, start, end = (at for at, token in enumerate(prompt) if token == TILDE)
-            script = prompt[start + 1 : end][entry.end - len(prompt) :]
-            logits[row, script[0] if script else END] += 50
+            for ahead in range(1 + len(entry.draft)):
+                script = prompt[start + 1 : end][entry.end + ahead - len(prompt) :]
+                logits[row - len(entry.draft) + ahead, script[0] if script else END] += 50
     return logits
 
 
