@@ -22,6 +22,7 @@ from lmkiln.compiler.ir.feeds import tile_feed
 from lmkiln.compiler.ir.graph import op_of
 from lmkiln.compiler.ir.linears import linears_of
 from lmkiln.compiler.ir.ops.base import Op
+from lmkiln.compiler.ir.ops.recurrent import DeltaNet
 from lmkiln.compiler.ir.ops.routing import Route
 
 PROBE_LENGTHS = (140, 23)  # the first spans three pages of 64; neither fills a tile
@@ -89,6 +90,8 @@ def _near_ties(imitation: _Run) -> Arithmetic:
         return EXACT
     arithmetic = imitation.arithmetic
     coarse = arithmetic.int8_products or any(op.rounds_activations for op in imitation.ops)
+    if arithmetic.dtype == torch.float16:  # a recurrent head's norm magnifies its rounding several times
+        coarse |= any(isinstance(op, DeltaNet) for op in imitation.ops)
     return Arithmetic(near_tie=_NEAR_TIES[torch.bfloat16 if coarse else arithmetic.dtype])
 
 

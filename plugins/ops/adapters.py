@@ -21,7 +21,6 @@ from lmkiln.plugins.ops.gemm import gemm
 from lmkiln.plugins.ops.gemm_configs import GemmConfigs, GemmShape
 
 _WARPS = 8
-BLOCKS = None
 _STEPS = 2  # of 32 inputs, in each warp of `lora_shrink`
 _OPERANDS = ("a", "b", "tiles")
 _EACH_TILE = Extent(factors={ADAPTER_TILES: 1})
@@ -92,7 +91,6 @@ def _expand(kernels: KernelSet, shape: LowRankShape, product: str, gate: str | N
         32 * _WARPS,
         [product, "shrunk", "b", "tiles", "out"],
         2 * TILE_ROWS * len(shape.widths) * shape.rank,
-        blocks_per_sm=BLOCKS,
     )
 
 

@@ -1,12 +1,13 @@
 """Holds a compiled vision-language model to transformers."""
 
 import contextlib
+import copy
 import itertools
 
 import torch
 
 import lmkiln
-from lmkiln.artifacts.plans import pages_for
+from lmkiln.artifacts.plans import DTYPES, pages_for
 from lmkiln.runtime.engine import Engine, request_maker
 from lmkiln.runtime.executors.batch import Batch, SeqSlice
 from lmkiln.runtime.loader import load_model
@@ -40,7 +41,11 @@ def check_artifact(source, artifact, dtype, tp=None):
             [rows] = model.vision.features.rows_for([(prompt.images, start, end)])
             seq = SeqSlice(ids[start:end], start, pages, end - start, rows, grids=grids_of(prompt.images))
             logits.append(executor.forward(Batch([seq])).float().cpu())
-        assert worst_row_error(torch.cat(logits), models.transformers_logits(oracle, ids, IMAGES)) < TOLERANCE[dtype]
+        expected, allowed = models.transformers_logits(oracle, ids, IMAGES), TOLERANCE[dtype]
+        if executor.plan.states and dtype != "float32":  # the yardstick of every recurrent model: transformers' own
+            rounded = models.transformers_logits(copy.deepcopy(oracle).to(DTYPES[dtype]), ids, IMAGES)
+            allowed = 2 * worst_row_error(rounded, expected)
+        assert worst_row_error(torch.cat(logits), expected) < allowed
 
         # Through the scheduler, in one batch, each chosen token is the oracle's best, or ties with it.
         other = [picture(48, 25, seed=4)]
@@ -51,4 +56,4 @@ def check_artifact(source, artifact, dtype, tp=None):
             expected = models.transformers_logits(oracle, done.prompt_token_ids + done.token_ids[: count - 1], images)
             expected = expected[-count:, : model.tokenizer.size]
             chosen = expected[range(count), done.token_ids[:count]]
-            assert (expected.max(-1).values - chosen).max() <= 4 * TOLERANCE[dtype] * expected.std()
+            assert (expected.max(-1).values - chosen).max() <= 4 * allowed * expected.std()
