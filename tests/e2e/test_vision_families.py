@@ -26,9 +26,11 @@ from lmkiln.runtime.multimodal.tiling import cut_tiles, native_size
 from lmkiln.source import SourceModel
 from lmkiln.verify.checks import run_checks
 from lmkiln.verify.source_check import compare_with_transformers
+from tests.conftest import QUICK_AWQ
 from tests.runtime.executors.test_tensorrt import use_a_library_that_runs_here
 from tests.support import models as text_models
 from tests.support.devices import EMULATED_HOPPER, GPU, OLDER
+from tests.support.server import running
 from tests.support.tensorrt import walker
 from tests.support.vision import families, models
 from tests.support.vision.models import part, picture, question
@@ -234,3 +236,30 @@ def test_awq_on_images_passes_verify_against_its_source_and_another_tower_fails(
     assert statuses().items() >= {"layers": "passed", "tower": "passed"}.items()
     text_models.edit_weights(source, lambda all: all["model.visual.deepstack_merger_list.1.linear_fc2.weight"].neg_())
     assert statuses()["tower"] == "failed"
+
+
+def test_qwen3_5_as_it_is_published_is_served_with_its_tower_and_its_mtp_layer(source_of, tmp_path):
+    source, random = shutil.copytree(source_of("qwen3_5"), tmp_path / "model"), torch.Generator().manual_seed(0)
+    stored, norms = text_models.read_weights(source), ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    mtp = {
+        f"mtp.layers.0.{name.partition('.layers.1.')[2]}": x.clone()
+        for name, x in stored.items()
+        if ".layers.1." in name
+    }
+    mtp |= {f"mtp.{name}.weight": torch.zeros(128) for name in norms}
+    text_models.write_weights(source, stored | mtp | {"mtp.fc.weight": torch.randn(128, 256, generator=random) / 16})
+    artifact = lmkiln.compile(source, tmp_path / "out", target="onnx", dtype="float32", kv_bits=16, **QUICK_AWQ)
+
+    messages = [{"role": "user", "content": [part(IMAGES[0], max_pixels=12 * 64), part(IMAGES[2])]}]
+    with lmkiln.load(artifact, speculate="off") as engine:
+        expected = engine.chat(messages, max_tokens=12, temperature=0)
+    with running.serving(artifact, "--model-name", "m", "--speculate", "mtp", module="lmkiln") as server:
+        reply = server.client.chat.completions.create(model="m", messages=messages, max_tokens=12, temperature=0)
+        assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (
+            expected.text,
+            len(expected.prompt_token_ids),
+        )
+        assert server.metric("drafted_tokens_total") > 0
+        video = [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": "data:,"}}]}]
+        with pytest.raises(running.openai.BadRequestError, match="no video"):
+            server.client.chat.completions.create(model="m", messages=video)
