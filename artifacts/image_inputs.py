@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.artifacts import plans
-from lmkiln.artifacts.images import ImageGrid, Packing, VisionConfig
+from lmkiln.artifacts.images import ImageGrid, ImageTiling, Packing, VisionConfig
 
 Integers = npt.NDArray[np.integer]
 Pixels = npt.NDArray[np.uint8]  # [height, width, 3]
@@ -82,3 +82,9 @@ def _taps(index: Integers, length: Integers, side: int) -> tuple[Integers, npt.N
     beyond, lower = np.modf(index * (side - 1) / np.maximum(length - 1, 1))
     taps = np.stack([lower, np.minimum(lower + 1, side - 1)], axis=1)
     return taps.astype(np.int32), np.stack([1 - beyond, beyond], axis=1).astype(np.float32)
+
+
+def probe_tiles(pixels: Tensor, tiling: ImageTiling) -> list[Pixels]:
+    """At native resolution, each is a row of squares shorter than the one before, so that a run has several sizes."""
+    step = tiling.size * tiling.is_native
+    return [tile[index * step :] for index, tile in enumerate(pixels.numpy())]

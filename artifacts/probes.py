@@ -8,9 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.artifacts.image_inputs import Pixels
-from lmkiln.artifacts.images import ImageTiling
-
 PROBES_FILE = "probes.safetensors"
 TOWER_PROBES_FILE = "vision/probes.safetensors"
 SKETCH_WIDTH = 509  # prime, so that no tile size lines up with it
@@ -83,9 +80,3 @@ class TowerProbes(NamedTuple):
     # Given to the decoder as features, these embeddings must have the effect of these tokens.
     token_ids: Tensor
     embeddings: Tensor
-
-
-def probe_tiles(pixels: Tensor, tiling: ImageTiling) -> list[Pixels]:
-    """At native resolution, each is a row of squares shorter than the one before, so that a run has several sizes."""
-    step = tiling.size * tiling.is_native
-    return [tile[index * step :] for index, tile in enumerate(pixels.numpy())]

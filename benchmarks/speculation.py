@@ -96,11 +96,12 @@ def simulate(artifact: Path) -> None:
     for context in (512, 16_000):
         plain, four, eight = (step_ms(model, context, tokens) for tokens in (1, 4, 8))
         report(context=context, step_ms=plain, verifying_4=four / plain, verifying_8=eight / plain)
-    for right, clients in [(0.7, 1), (0.7, 8), (0, 1), (0, 64), (0, 256)]:
+    # One answer's speed varies by 6% with the luck of its drafts.
+    for right, clients, rounds in [(0.7, 1, 10), (0.7, 8, 2), (0, 1, 2), (0, 64, 2), (0, 256, 1)]:
         speculators = None, Speculator(Simulated(right), Policy(), model.executor.plan.max_sequences)
         loops = [Loop(model.executor, Foretold(model.sampler), True, speculator=each) for each in speculators]
-        rounds = [[tokens_per_s(model, loop, clients) for loop in loops] for _ in range(ROUNDS if clients < 256 else 1)]
-        plain, auto = map(statistics.median, zip(*rounds, strict=True))
+        speeds = [[tokens_per_s(model, loop, clients) for loop in loops] for _ in range(rounds)]
+        plain, auto = map(statistics.harmonic_mean, zip(*speeds, strict=True))
         report(right=right, clients=clients, plain_tokens_per_s=plain, auto=auto / plain)
 
 

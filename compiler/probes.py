@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lmkiln.artifacts.image_inputs import probe_tiles
 from lmkiln.artifacts.images import ImageTiling, VisionConfig
 from lmkiln.artifacts.plans import DTYPES, PlanKey
-from lmkiln.artifacts.probes import Deviation, Probe, probe_tiles, row_errors, sketch
+from lmkiln.artifacts.probes import Deviation, Probe, row_errors, sketch
 from lmkiln.compiler.ir.evaluator import (
     EXACT,
     Arithmetic,

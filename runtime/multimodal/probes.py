@@ -7,8 +7,9 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 
+from lmkiln.artifacts.image_inputs import probe_tiles
 from lmkiln.artifacts.plans import pages_for
-from lmkiln.artifacts.probes import TOWER_PROBES_FILE, Deviation, TowerProbes, probe_tiles, row_errors, sketch
+from lmkiln.artifacts.probes import TOWER_PROBES_FILE, Deviation, TowerProbes, row_errors, sketch
 from lmkiln.errors import CheckError
 from lmkiln.runtime.executors.base import Executor
 from lmkiln.runtime.executors.batch import Batch, SeqSlice

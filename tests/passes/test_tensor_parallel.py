@@ -65,7 +65,7 @@ def run_in_step(ranks, tokens):
             name: torch.zeros(1, 2, c.kv_heads, len(rows), c.head_dim) for name, c in graphs.caches_of(graph).items()
         }
         held.append(step | pools | {name: x.float() if x.is_floating_point() else x for name, x in weights.items()})
-    for nodes in zip(*(graph for graph, _ in ranks), strict=True):
+    for nodes in zip(*(graph for graph, *_ in ranks), strict=True):
         inputs = [[values[value.name] for value in node.inputs] for node, values in zip(nodes, held, strict=True)]
         for node, values, own in zip(nodes, held, inputs, strict=True):
             op = graphs.op_of(node)
@@ -83,7 +83,7 @@ def times_held(name, shape, ranks):
     """For each index along the weight's cut axis, the share of it that the ranks hold between them."""
     cuts = [shard.cuts.get(name) for _, shard, *_ in ranks]
     if not any(cuts):
-        return torch.tensor([float(sum(name not in shard.zeroed for _, shard in ranks))])
+        return torch.tensor([float(sum(name not in shard.zeroed for _, shard, *_ in ranks))])
     [axis] = {cut.axis for cut in cuts}
     counts = torch.zeros(shape[axis])
     for cut in cuts:

@@ -83,7 +83,7 @@ def test_the_other_row_kernels_build(architecture):
     kernels = KernelSet(architecture, "float16")
     elementwise.gather(kernels, 4096)
     elementwise.gather_shard(kernels, 4096, 1000)
-    elementwise.splice(kernels, 4096)
+    elementwise.splice(kernels, 4096, stride=16384, start=4096, adds=True)
     elementwise.glu(kernels, 4096, "gelu_tanh")
     elementwise.scale_add(kernels, 4096, 0.5, add=True)
     elementwise.permute(kernels, 4096, 4096)

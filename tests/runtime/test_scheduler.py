@@ -221,7 +221,7 @@ def test_a_prefix_is_reused_as_far_as_the_window_at_its_end_is_still_cached():
 
 def test_the_same_ids_around_another_image_share_only_the_pages_before_it():
     loop = Loop(ToyExecutor(16, 32, 4), SAMPLER, overlap=False)
-    images = [types.SimpleNamespace(start=6, end=8, digest=digest) for digest in (b"a", b"b", b"a")]
+    images = [types.SimpleNamespace(start=6, end=8, columns=0, digest=digest) for digest in (b"a", b"b", b"a")]
     requests = [request_for([1] * 13, 1, images=[image]) for image in images]
     run(loop, *requests)
     assert [request.reused for request in requests] == [0, 4, 12]

@@ -16,7 +16,7 @@ _CREDIT_STEPS = 4  # plain ones' time, that gains may save up. So one miss does 
 _MEMORY = 0.97  # what is left of a grade's counts, after each further draft of that grade
 _TIMINGS, _FEWEST_TIMINGS = 5, 3  # whose median is a kind of step's time
 _DECISION_STEPS = 8  # that a decision stands for
-_RETIMED_AFTER = 256  # verifying steps, since contexts grow
+_RETIMED_AFTER = 1024  # verifying steps, since contexts grow
 # A verifying step that has not been timed is taken to cost a plain one, and these shares of it more.
 _GUESSED_COST, _GUESSED_ROW_COST = 0.1, 0.01
 
@@ -112,7 +112,9 @@ class Policy:
             plain = statistics.median(times.plain)
             self._debt = max(self._debt + seconds - plain * (1 + gained / sequences), -_CREDIT_STEPS * plain)
         if is_typical:
-            times.verifying[_kind(sequences, depth, count)].append(seconds)
+            (timed := times.verifying[_kind(sequences, depth, count)]).append(seconds)
+            if len(timed) == 1:  # in the place of a guess
+                self._decisions.clear()
         times.verified += 1
         if times.verified == _RETIMED_AFTER:
             del self._times[_rounded(sequences)]

@@ -73,7 +73,7 @@ def test_the_longest_match_wins_while_load_allows(loads, matches, order):
 
 
 def placed(plans, nodes, replicas=2, **flags):
-    unset = dict.fromkeys(("tp", "kv_bits", "max_tiles", "template", "device"))
+    unset = dict.fromkeys(("tp", "kv_bits", "template", "device"))
     fixed = {"artifact": Path("a"), "limits": Limits(), "prefix_caching": True, "image_hosts": (), "dtype": "auto"}
     return place(Loading(**fixed | unset | {"target": "auto"} | flags), plans, nodes, replicas)
 

@@ -151,9 +151,9 @@ def test_a_tool_loop_with_parse(server, streamed):
 
 
 def test_arguments_stream_as_they_are_written(server):
-    slowly = [{"role": "user", "content": f"^slow~{tool_loop.call('time', 'Oslo')}~"}]
+    slowly = [{"role": "user", "content": f"^slow~{tool_loop.call('time', 'Oslo, the capital of Norway')}~"}]
     chunks = server.client.chat.completions.create(
-        model="tiny", messages=slowly, tools=TOOLS, max_tokens=48, stream=True
+        model="tiny", messages=slowly, tools=TOOLS, max_tokens=96, stream=True
     )
     first, *later = (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or [])
     assert (first.function.name, len(later) > 1, {call.id for call in later}) == ("time", True, {None})
