@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lmkiln.artifacts.folds import FOLDS, INPUT_SCALES, OUTPUT_SCALES
@@ -118,16 +119,11 @@ def _rewritten(graph: ir.Graph, feeds: dict[int, TokenFeed], device: torch.devic
         chances = torch.rand(len(logits), 2, generator=torch.Generator().manual_seed(key))
         totals = logits.softmax(1).cumsum(1)
         drawn = torch.searchsorted(totals, chances[:, :1].to(device) * totals[:, -1:]).flatten().cpu()
-        guesses = drawn.where(chances[:, 1] < _REWRITTEN_SHARE, -1).split(feed.lengths)
-        copies[_REWRITTEN_KEYS + key] = TokenFeed(
-            [
-                [
-                    sample[0],
-                    *(token if new < 0 else new for token, new in zip(sample[1:], after.tolist(), strict=False)),
-                ]
-                for sample, after in zip(feed.sequences, guesses, strict=True)
-            ]
-        )
+        chosen = drawn.where(chances[:, 1] < _REWRITTEN_SHARE, -1).split(feed.lengths)
+        guesses = (F.pad(each, (1, -1), value=-1) for each in chosen)  # a row predicts the token after it
+        samples = (torch.tensor(sample) for sample in feed.sequences)
+        mixed = (old.where(new < 0, new) for old, new in zip(samples, guesses, strict=True))
+        copies[_REWRITTEN_KEYS + key] = TokenFeed([sample.tolist() for sample in mixed])
     return copies
 
 

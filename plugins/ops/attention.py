@@ -83,8 +83,9 @@ def _split_kv(kernels: KernelSet, spec: AttentionSpec, config: Constants, querie
         return Variant((launch,), max_rows, decode_only=True, workspace_bytes=COUNTER_BYTES + partials * partial_bytes)
 
     limit = kernels.architecture.shared_bytes
-    # Unpacking makes each warp slower, as do more queries. A verifying step has so few blocks that one may fill an SM.
-    if (2 if queries == 1 else 1) * shared_bytes(8, 2) <= limit and (queries > 1 or spec.kv_bits < 16):
+    if queries > 1 and shared_bytes(8, 2) <= limit:  # a verifying step has so few blocks that one may fill an SM
+        return [variant(8, 2, 2)]
+    if spec.kv_bits < 16 and 2 * shared_bytes(8, 2) <= limit:  # unpacking makes each warp slower
         return [variant(8, 2, 2)]
     if 2 * shared_bytes(4, 3) <= limit:
         # A short step gains more from blocks small enough to start beside the QKV GEMM than from a deep pipeline.

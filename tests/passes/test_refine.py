@@ -1,12 +1,14 @@
 """`--refine`. Its run under torchrun is in `test_calibration.py`."""
 
+import shutil
+
 import pytest
 import torch
 
 import lmkiln
 from lmkiln.artifacts.reader import Artifact
-from lmkiln.compiler.ir.evaluator import split_into_blocks
-from lmkiln.compiler.ir.feeds import token_feeds
+from lmkiln.compiler.ir.evaluator import evaluate_logits, split_into_blocks
+from lmkiln.compiler.ir.feeds import TokenFeed, token_feeds
 from lmkiln.compiler.ir.graph import nodes_of
 from lmkiln.compiler.ir.ops import Linear
 from lmkiln.options import CompileOptions
@@ -114,3 +116,16 @@ def test_a_cache_that_two_layers_share_is_noticed(checkpoint):
     assert carries_one_activation(split_into_blocks(graph))
     node_named(graph, "layers.1.attention").replace_input_with(1, node_named(graph, "layers.0.attention").inputs[1])
     assert not carries_one_activation(split_into_blocks(graph))
+
+
+def test_half_of_a_rewritten_sample_is_the_models_own_prediction(checkpoint, tmp_path):
+    """This model is all but certain of each next token."""
+    folder = shutil.copytree(checkpoint(), tmp_path / "model")
+    models.edit_weights(folder, lambda weights: weights["lm_head.weight"].mul_(1e4))
+    graph, samples = graph_of(folder), [models.some_tokens(200), models.some_tokens(77, seed=1)]
+    [(key, feed)] = refine._rewritten(graph, {0: TokenFeed(samples)}, CPU).items()
+    assert key != 0
+    for old, new, logits in zip(samples, feed.sequences, evaluate_logits(graph, samples, CPU), strict=True):
+        changed = [at for at in range(len(old)) if new[at] != old[at]]
+        assert 0.35 < len(changed) / len(new) < 0.65
+        assert [new[at] for at in changed] == [logits[at - 1].argmax() for at in changed]
