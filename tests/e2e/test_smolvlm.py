@@ -84,7 +84,8 @@ def test_token_ids_pixels_and_logits_are_transformers(photographs, tmp_path, mon
 @pytest.mark.parametrize("quant", ["none", "awq"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_run_and_the_server_say_what_is_in_them(photographs, tmp_path, target, quant):
-    artifact = lmkiln.compile(MODEL, tmp_path / "out", target=target, quant=quant, kv_bits=16)
+    """The context is short, or `run` would take most of a card that other tests share."""
+    artifact = lmkiln.compile(MODEL, tmp_path / "out", target=target, quant=quant, kv_bits=16, session_len=1280)
     options = ["--image", photographs / "chelsea.png", "--max-tokens", "40", "--temperature", "0"]
     command = [sys.executable, "-m", "lmkiln", "run", artifact, QUESTION, *options]
     assert "cat" in subprocess.run(command, capture_output=True, text=True, check=True).stdout.lower()

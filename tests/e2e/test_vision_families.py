@@ -98,11 +98,14 @@ def test_cuda_on_two_ranks(source_of, tmp_path, kind):
     check_parity(source_of(kind), tmp_path, "float16", target="cuda", tp=2)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", KINDS[:3])
-def test_tensorrt_walked_node_by_node(rtx, source_of, tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize(
+    ("card", "kind"),
+    [*map(GPU.param, KINDS[:3]), EMULATED_HOPPER.param("qwen3_vl"), EMULATED_HOPPER.param("qwen2_5_vl")],
+)
+def test_tensorrt_walked_node_by_node(rtx, source_of, tmp_path, monkeypatch, card, kind):
+    architecture, _ = card.enter(monkeypatch)
     walker.install(monkeypatch, rtx)
-    check_parity(source_of(kind), tmp_path, "float16", target="tensorrt")
+    check_parity(source_of(kind), tmp_path, "float16", target="tensorrt", arch=architecture.name)
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 
 from lmkiln.artifacts.formats import LAYOUTS
+from lmkiln.artifacts.formats.base import WeightFormat
 from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.artifacts.plans import IN_PLACE, WINDOW_TABLE, Binding, PlanKey
@@ -131,6 +132,11 @@ class PluginLowering(StandardLowering):
         return shapes_alone, self.kernels.operands(node)
 
 
+def stays_packed(format: WeightFormat) -> bool:
+    """Without plugins. With INT4 in groups of 64, TensorRT-RTX 1.6 gives SmolLM2-135M wrong logits."""
+    return isinstance(format, Int8) or (isinstance(format, Int4) and format.group_size >= 128)
+
+
 class PluginFreeLowering(StandardLowering):
     """Lowers to standard layers. Weights are constants, so the engine needs nothing of ours."""
 
@@ -165,6 +171,8 @@ class PluginFreeLowering(StandardLowering):
         """TensorRT's INT4 has no zero points, and (code - zero) = (code - 8) + (8 - zero). The last is per group."""
         if not isinstance(kind := op_of(node), Linear) or not isinstance(kind.format, Int4):
             return None
+        if not stays_packed(kind.format):
+            return [self.dequantised_linear(kind, inputs_of(node))]
         x, codes, scales, zeros, *bias = inputs_of(node)
         op, x, size = self.op, self.value(x), kind.format.group_size
         signed = self.weight(name_of(codes), Binding("signed_codes", (name_of(codes),)))

@@ -177,6 +177,14 @@ def test_the_plugin_free_engine_end_to_end(checkpoint, tmp_path, monkeypatch, fa
 
 
 @pytest.mark.gpu
+def test_the_plugin_free_engine_with_int4_layers_at_real_widths(tmp_path, monkeypatch):
+    """Only groups of 128 stay in INT4. Narrow models hid a fault in smaller ones."""
+    use_a_library_that_runs_here(monkeypatch)
+    source = models.make_model(tmp_path / "model", "llama", hidden_size=896, intermediate_size=4864, head_dim=64)
+    check_parity(source, tmp_path / "out", "awq", "float16", target="tensorrt", no_plugins=True)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("lowering", "kv_bits"), [(backend.PluginFreeLowering, 4), (backend.TuringLowering, 8)])
 def test_the_plugin_free_engine_with_int8_linears_and_a_quantised_cache(tmp_path, monkeypatch, lowering, kv_bits):
     monkeypatch.setattr(backend, "PluginFreeLowering", lowering)
