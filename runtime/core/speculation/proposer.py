@@ -25,4 +25,4 @@ class Proposer(ABC):
 
     @abstractmethod
     def propose(self, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
-        """Up to that many tokens for each request. They all fall within its last page."""
+        """Up to `counts[i]` guesses at the next tokens of `requests[i]`, whose pages have room for them."""
