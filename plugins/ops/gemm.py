@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from lmkiln.artifacts.formats.fp4 import Fp4
 from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.artifacts.formats.layouts import CHUNK
 from lmkiln.artifacts.programs.cuda import MAX_ROWS, ROWS, Routine, Variant, scratch_after
@@ -110,10 +111,11 @@ def with_deepest_pipeline(architecture: Architecture, shape: GemmShape, config: 
 
 
 def with_fastest_instructions(architecture: Architecture, shape: GemmShape, config: MmaConfig) -> MmaConfig:
-    """The config with TMA and fixed-point products, where the card and the format allow them."""
+    """The config with TMA and a product made for one row, where the card and the format allow them."""
     whole_groups = shape.kernel.zero_points and shape.format == Int4(CHUNK)
     fixed_point = config.rows == 1 and whole_groups and architecture.number >= 80
-    return replace(config, bulk=architecture.has_wgmma, fixed_point=fixed_point)
+    by_columns = config.rows == 1 and isinstance(shape.format, Fp4) and not architecture.is_volta
+    return replace(config, bulk=architecture.has_wgmma, fixed_point=fixed_point, by_columns=by_columns)
 
 
 def _one_block_per_sm(architecture: Architecture, shape: GemmShape, rows: int) -> GemmConfig:
@@ -133,7 +135,13 @@ def _one_block_per_sm(architecture: Architecture, shape: GemmShape, rows: int) -
     if rows > 1 and shape.chunks <= 32:  # adding up more teams' sums would take longer than they save
         warps = 8
     teams = min(warps // team_warps, shape.chunks, architecture.shared_bytes // config.shared_bytes(shape))
-    return replace(config, teams=max(teams, 1), stages=4)
+    config = replace(config, teams=max(teams, 1), stages=4)
+    if config.by_columns and architecture.has_dependent_launch and share <= 3:
+        # The registers serve as a stage. A narrow block can then do with less, and leave room for other kernels'.
+        if not _is_small(shape):  # two of its own on one SM would take twice as long, so it keeps over half
+            return replace(config, stages=3)
+        return replace(config, stages=2, blocks_per_sm=2) if share <= 2 else replace(config, stages=1)
+    return config
 
 
 def _wgmma(architecture: Architecture, shape: GemmShape, max_rows: int | None) -> GemmConfig:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from lmkiln.artifacts.formats.activations import UNROUNDED
 from lmkiln.artifacts.formats.base import KernelFormat, WeightFormat
-from lmkiln.artifacts.formats.fp4 import Fp4
 from lmkiln.artifacts.formats.layouts import CHUNK, TILE
 from lmkiln.artifacts.programs.cuda import (
     COUNTER_BYTES,
@@ -147,6 +146,7 @@ class MmaConfig(GemmConfig):
     teams: int
     bulk: bool = False  # whether TMA brings the weights
     fixed_point: bool = False  # whether it multiplies as fixed_point.cuh does
+    by_columns: bool = False  # whether it multiplies as by_columns.cuh does
 
     @property
     def block_features(self) -> int:
@@ -170,8 +170,7 @@ class MmaConfig(GemmConfig):
     def launch(
         self, kernels: KernelSet, shape: GemmShape, header: str, more: Constants, rows: Extent, arguments: Sequence[str]
     ) -> Launch:
-        few_rows = self.rows == 1 if isinstance(shape.format, Fp4) else self.rows <= 16 and shape.kernel.zero_points
-        scale_afterwards = few_rows and not kernels.architecture.is_volta
+        scale_afterwards = self.rows <= 16 and shape.kernel.zero_points and not kernels.architecture.is_volta
         return kernels.launch(
             header,
             {**self._constants(shape), "SCALE_AFTERWARDS": scale_afterwards, **more},

@@ -61,16 +61,17 @@ def test_no_kernel_is_empty_and_none_on_the_decode_path_spills(architecture):
 
 
 @pytest.mark.parametrize(
-    ("arch", "dtype", "format", "limit"),
+    ("arch", "dtype", "format", "outputs", "limit"),
     [
-        ("sm_70", "float16", "nvfp4", 1),
-        ("sm_80", "bfloat16", "int8_g128", 16),
-        ("sm_80", "float16", "mxfp4", 1),
-        ("sm_90", "bfloat16", "nvfp4", 64),
+        ("sm_70", "float16", "nvfp4", 6144, 1),
+        ("sm_80", "bfloat16", "int8_g128", 6144, 16),
+        ("sm_80", "float16", "mxfp4", 6144, 1),
+        ("sm_90", "bfloat16", "nvfp4", 4096, 1),  # two blocks to an SM, so half the registers
+        ("sm_90", "bfloat16", "nvfp4", 6144, 64),
     ],
 )
-def test_fp4_and_8_bit_groups_build_and_do_not_spill(arch, dtype, format, limit):
-    architecture, shape = ARCHITECTURES[arch], GemmShape(6144, 4096, FORMATS[format])
+def test_fp4_and_8_bit_groups_build_and_do_not_spill(arch, dtype, format, outputs, limit):
+    architecture, shape = ARCHITECTURES[arch], GemmShape(outputs, 4096, FORMATS[format])
     gemm(kernels := KernelSet(architecture, dtype), shape, {limit: choose_config(architecture, shape, limit)})
     [source] = kernels.sources.values()
     log = nvrtc.compile_source(source, architecture.compiler_target).log

@@ -49,38 +49,6 @@ struct ChunkProduct : Gemm<Config> {
     }
   };
 
-  // One row leaves seven of a product's eight columns idle. So each step of a chunk of 4-bit floats sums into a column
-  // of its own, and its scale multiplies that one sum and not sixteen weights. `join_columns` ends the work.
-  struct ColumnMultiplier {
-    static constexpr float LIFT = BFLOAT16 ? 0x1p64f : 1;  // of x, since a code is 2^-126 times its value in bfloat16
-    Accumulators by_step[TILES] = {};
-
-    INLINE void add(Accumulators (&)[TILES], const Codes (&codes)[TILES], const Inputs& x, int half, int step) {
-      const bool is_own = threadIdx.x % 32 / 4 == STEPS * half + step;
-      const Pair factor = is_own ? (BFLOAT16 ? 0x5f805f80 : 0x3c003c00) : 0;  // LIFT, twice
-      const Pair b0 = multiply_pairs(x[0][step % 2 * 2], factor), b1 = multiply_pairs(x[0][step % 2 * 2 + 1], factor);
-      UNROLL for (int tile = 0; tile < TILES; ++tile) {
-        Pair fragment[4];
-        Codes::unpack_codes(fragment, codes[tile].words.pairs[step]);
-        mma(by_step[tile][0], fragment, b0, b1);
-      }
-    }
-
-    INLINE void end_chunk(Accumulators (&sums)[TILES], const Record* weights) const {
-      UNROLL for (int tile = 0; tile < TILES; ++tile)
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const float2 scales = Weights::scales_at(weights[tile], threadIdx.x % 4 * 2 + i);
-          sums[tile][0][0] = fmaf(scales.x, by_step[tile][0][i], sums[tile][0][0]);
-          sums[tile][0][2] = fmaf(scales.y, by_step[tile][0][i + 2], sums[tile][0][2]);
-        }
-    }
-
-    static INLINE void join_columns(Accumulators (&sums)[TILES]) {
-      UNROLL for (int tile = 0; tile < TILES; ++tile)
-        UNROLL for (int i = 0; i < 4; i += 2) sums[tile][0][i] = lane_sum<4>(sums[tile][0][i]) * (1 / LIFT);
-    }
-  };
-
   struct UnpackingMultiplier {
     INLINE void add(Accumulators (&sums)[TILES], const Codes (&codes)[TILES], const Inputs& x, int, int step) {
       UNROLL for (int tile = 0; tile < TILES; ++tile) {
@@ -101,10 +69,8 @@ struct ChunkProduct : Gemm<Config> {
     }
   };
 
-  static constexpr bool BY_COLUMNS = SCALE_AFTERWARDS && Weights::SCALING == Scaling::TWO_LEVEL;
-  using ScalingAfterwards = Conditional<BY_COLUMNS, ColumnMultiplier, ZeroPointMultiplier>;
   using Multiplier = Conditional<Weights::SCALING == Scaling::PER_CHUNK, PromotingMultiplier,
-                                 Conditional<SCALE_AFTERWARDS, ScalingAfterwards, UnpackingMultiplier>>;
+                                 Conditional<SCALE_AFTERWARDS, ZeroPointMultiplier, UnpackingMultiplier>>;
 
   // Adds the product of a warp's records and that chunk of x.
   static INLINE void multiply(Accumulators (&sums)[TILES], Codes (&codes)[TILES], const Record* weights,
@@ -120,6 +86,5 @@ struct ChunkProduct : Gemm<Config> {
         UNROLL for (int i = 0; i < 2; ++i) multiplier.add(sums, codes, x, half, step + i);
       }
     }
-    if constexpr (BY_COLUMNS) multiplier.end_chunk(sums, weights);
   }
 };

@@ -23,16 +23,15 @@ struct Fp4Weights {
     } scales[2][8];
   };
 
-  // One group's, for both features. In bfloat16 they are 2^112 times as large, which sets three bits of exponent.
-  static INLINE Pair unpack_scales(unsigned word, int group) {
-    const unsigned placed = group % 2 ? rotate_right(word, 8) : word;
-    return BFLOAT16 ? mask_and_set(placed, 0x0ff00ff0, 0x70007000) : placed & 0x7f807f80;
+  // The lane's word that has the scales of inputs 16 * step.. of the chunk.
+  static INLINE unsigned scale_word(const Record& record, unsigned step) {
+    return record.scales[step / 4][operand_lane() / 4].words[step % 4 * 8 / GROUP];
   }
 
-  // Those of inputs 16 * step.. of the chunk, for the lane's two features.
-  static INLINE float2 scales_at(const Record& record, int step) {
-    const unsigned group = step % 4u * 16 / GROUP;
-    return to_floats(unpack_scales(record.scales[step / 4u][operand_lane() / 4].words[group / 2], group));
+  // That step's, for both features. In bfloat16 they are 2^112 times as large, which sets three bits of exponent.
+  static INLINE Pair unpack_scales(unsigned word, unsigned step) {
+    const unsigned placed = step * 16 / GROUP % 2 ? rotate_right(word, 8) : word;
+    return BFLOAT16 ? mask_and_set(placed, 0x0ff00ff0, 0x70007000) : placed & 0x7f807f80;
   }
 
   struct Codes {
@@ -64,8 +63,7 @@ struct Fp4Weights {
 
     INLINE void unpack_weights(Pair (&fragment)[4], int step) const {
       unpack_codes(fragment, words.pairs[step]);
-      const int group = step * 16 / GROUP;
-      const Pair both = unpack_scales(scales.words[group / 2], group);
+      const Pair both = unpack_scales(scales.words[step * 8 / GROUP], step);
       UNROLL for (int i = 0; i < 4; ++i)
         fragment[i] = multiply_pairs(fragment[i], i % 2 ? broadcast<1>(both) : broadcast<0>(both));
     }

@@ -9,6 +9,7 @@
 // With BULK, TMA brings the weights. No warp then stalls on starting copies while memory is busy.
 #pragma once
 #include "common/ptx_hopper.cuh"
+#include "gemm/by_columns.cuh"
 #include "gemm/chunk_product.cuh"
 #include "gemm/fixed_point.cuh"
 
@@ -16,11 +17,12 @@
 template <typename Config, int STACKED = 1>
 struct GemmMma : ChunkProduct<Config> {
   using Base = ChunkProduct<Config>;
-  using Base::TEAM_WARPS, Base::TEAMS, Base::SPLIT_K, Base::STAGES, Base::BULK, Base::FIXED_POINT, Base::READS_ONCE,
-      Base::SHARED_BYTES, Base::ROWS, Base::TILES, Base::CHUNKS, Base::FEATURE_TILES, Base::ROW_TILES,
+  using Base::TEAM_WARPS, Base::TEAMS, Base::SPLIT_K, Base::STAGES, Base::BULK, Base::FIXED_POINT, Base::BY_COLUMNS,
+      Base::READS_ONCE, Base::SHARED_BYTES, Base::ROWS, Base::TILES, Base::CHUNKS, Base::FEATURE_TILES, Base::ROW_TILES,
       Base::CHUNK_VECTORS, Base::ROW_VECTORS;
   using typename Base::Epilogue, typename Base::Record, typename Base::Codes, typename Base::Accumulators,
       typename Base::Results, typename Base::InputRow;
+  using Columns = ColumnChunk<typename Base::Weights, TILES>;
 
   static constexpr int TEAM_THREADS = 32 * TEAM_WARPS;
   static constexpr int THREADS = TEAMS * TEAM_THREADS;
@@ -91,7 +93,7 @@ struct GemmMma : ChunkProduct<Config> {
     const int first_row = blockIdx.x * ROWS, block = blockIdx.y * gridDim.x + blockIdx.x;
     float2* exchange = reinterpret_cast<float2*>(workspace->partials) + block * SPLIT_K * PAIRS;
     const auto for_each_pair = [&](auto action) {
-      _Pragma("unroll 4") for (int i = threadIdx.x; i < PAIRS; i += THREADS)
+      _Pragma("unroll (PAIRS > THREADS ? 4 : 1)") for (int i = threadIdx.x; i < PAIRS; i += THREADS)
         if (const int row = 2 * i / BLOCK_FEATURES; first_row + row < epilogue.rows)
           action(i, row, 2 * i % BLOCK_FEATURES);
     };
@@ -145,6 +147,8 @@ struct GemmMma : ChunkProduct<Config> {
         copy_weights(stages[i], filled[i], weights, chunk);
     Codes codes[TILES];
     Base::prepare(codes, feature_scales, first_feature);
+    if constexpr (BY_COLUMNS)
+      if (const int i = threadIdx.x % TEAM_THREADS; i < STAGES) stages[i].x[0][Columns::ZEROS] = {};
     wait_for_earlier_kernels();
     UNROLL for (int i = 0; i < STAGES; ++i) {
       const int chunk = first_chunk + i * STRIDE;
@@ -157,11 +161,14 @@ struct GemmMma : ChunkProduct<Config> {
     _Pragma("unroll 1") for (int chunk = first_chunk, slot = 0, lap = 0; chunk - team < CHUNKS; chunk += STRIDE) {
       wait_for_copies<STAGES - 1>();
       team_barrier();
-      if (CHUNKS % TEAMS == 0 || chunk < CHUNKS) {
+      const bool has_chunk = CHUNKS % TEAMS == 0 || chunk < CHUNKS;
+      Conditional<BY_COLUMNS, Columns, char> held;
+      if (has_chunk) {
         if constexpr (BULK) barrier_wait(&filled[slot], lap);
         const Record* records = stages[slot].weights + first_tile;
         if constexpr (FIXED_POINT)
           FixedPointChunk(shared.digits[threadIdx.x / 32], stages[slot].x[0]).multiply(sums, codes, records);
+        else if constexpr (BY_COLUMNS) held.load(records, stages[slot].x[0]);
         else Base::multiply(sums, codes, records, stages[slot].x);
       }
       const int next = chunk + STAGES * STRIDE;
@@ -171,10 +178,12 @@ struct GemmMma : ChunkProduct<Config> {
         copy_inputs(stages[slot], x, rows - first_row, next);
       }
       commit_copies();
+      if constexpr (BY_COLUMNS)
+        if (has_chunk) held.multiply(sums);
       if (++slot == STAGES) slot = 0, lap ^= 1;
     }
     if constexpr (FIXED_POINT) FixedPointChunk::join_digits(sums);
-    if constexpr (Base::BY_COLUMNS) Base::Multiplier::join_columns(sums);
+    if constexpr (BY_COLUMNS) Columns::join_columns(sums);
 
     const Epilogue epilogue{out, bias, row_scales, feature_scales, rows};
     Results results[TILES];

@@ -11,7 +11,7 @@ from lmkiln.artifacts.formats.mxfp4 import Mxfp4
 from lmkiln.artifacts.formats.nvfp4 import Nvfp4
 from lmkiln.artifacts.programs.cuda import ROWS
 from lmkiln.compiler.ir import ops
-from lmkiln.plugins.ops.gemm import choose_config, gemm, row_limits
+from lmkiln.plugins.ops.gemm import choose_config, gemm, row_limits, with_fastest_instructions
 from lmkiln.plugins.ops.gemm_configs import WEIGHT_ONLY_ROWS, GemmShape, MmaConfig, WgmmaConfig
 from tests.plugins.kernels.bench import EMULATED, ON_GPU, everywhere, on_gpu, reference
 from tests.support.devices import EMULATED_AMPERE, EMULATED_HOPPER, EMULATED_VOLTA, GPU
@@ -112,6 +112,15 @@ def test_one_row_in_fixed_point_keeps_small_inputs_beside_large_ones_and_hides_n
         x[1, 5] = bad
         assert not run(x.view(1, -1), weights)[0].isfinite().any()
     check_gemm(bench, GemmShape(43, 1152, Int4(128), biased=True), [1], configs)
+
+
+@pytest.mark.parametrize(("format", "stages", "team_warps"), [(Nvfp4(), 1, 1), (Mxfp4(), 2, 2)], ids=str)
+@pytest.mark.parametrize(("card", "dtype"), [*ON_GPU, EMULATED_HOPPER.param("float16")])
+def test_one_row_by_columns_survives_the_refill_of_its_stage(bench, format, stages, team_warps):
+    """Each team goes round its ring twice or more, and one has no chunk in the last round."""
+    outline = MmaConfig(rows=1, tiles=2, team_warps=team_warps, teams=3, stages=stages)
+    shape = GemmShape(43, 13 * 128 + 32, format, biased=True)
+    check_gemm(bench, shape, [1], {1: with_fastest_instructions(bench.kernels.architecture, shape, outline)})
 
 
 @everywhere
