@@ -86,7 +86,7 @@ def open_executor(artifact: Artifact, entry: PlanEntry, limits: Limits, group: C
         executor: Executor = kind(session, limits, draft)
         if draft:
             sequences = min(executor.max_sequences, _DRAFTED_SEQUENCES)
-            executor.drafter = kind(draft, Limits(context=executor.context, sequences=sequences), executor)
+            executor.drafter = kind(draft, Limits(context=executor.context, sequences=sequences), decoder=executor)
         return executor
 
 

@@ -19,7 +19,7 @@ class AscendExecutor(Executor):
 
     session: AscendSession
 
-    def __init__(self, session: AscendSession, limits: Limits, partner: None = None) -> None:
+    def __init__(self, session: AscendSession, limits: Limits, draft: None = None) -> None:
         super().__init__(session, limits)
         causal_mask = torch.ones(ascend.MASK_SIZE, ascend.MASK_SIZE, dtype=torch.bool).triu(1)
         session.memory.upload(ascend.CAUSAL_MASK, causal_mask)

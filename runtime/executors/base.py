@@ -48,9 +48,9 @@ class Executor(ABC):
     drafter: "Executor | None" = None  # runs the batches that are `drafting`
     hidden_states: HiddenStates | None = None  # where an MTP layer drafts
 
-    def __init__(self, session: Session, limits: Limits, partner: "Session | Executor | None" = None) -> None:
-        """A decoder's `partner` is its draft's session, whose cache it leaves room for. A draft's is that decoder."""
-        self._partner = partner
+    def __init__(self, session: Session, limits: Limits, draft: Session | None = None) -> None:
+        """It leaves room for the cache of a `draft`."""
+        self._draft = draft
         self.adapter_pools: dict[str, Tensor] = {}
         self.session = session
         self.limits = limits
@@ -116,9 +116,6 @@ class Executor(ABC):
 
     def size_pools(self) -> None:
         """Sets `page_count`, `window_count` and `state_count`, alike on every rank. It leaves room for their spares."""
-        if isinstance(self._partner, Executor):
-            self.page_count, self._partner = self._partner.page_count, None
-            return
         plan, context, sequences, group = self.plan, self._wanted_context, self.max_sequences, self.session.group
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # repacking leaves its temporaries in torch's cache
@@ -129,7 +126,7 @@ class Executor(ABC):
 
         def budget(pages: int) -> float:
             """A small cache cuts the context short, and with it what a step needs."""
-            reserved = self.step_bytes(min(context, pages * plan.page_size)) * (2 if self._partner else 1)
+            reserved = self.step_bytes(min(context, pages * plan.page_size)) * (2 if self._draft else 1)
             return min(self.limits.cache_share * (free - reserved), allowed - reserved)
 
         def agreed(count: int) -> int:
@@ -159,20 +156,22 @@ class Executor(ABC):
         if self.max_sequences < sequences:
             log.info("Memory holds the recurrent state of %d sequences at once.", self.max_sequences)
 
-    def allocate_pools(self) -> dict[str, Tensor]:
+    def allocate_pools(self, decoder: "Executor | None" = None) -> dict[str, Tensor]:
         """Zeroed pools of `page_count` pages and one more, where the padding of a batch may write.
 
-        The adapters' pools come first, since the pages take what is left.
+        The adapters' pools come first, since the pages take what is left. A draft has as many pages as its `decoder`.
         """
         for name, site in self.plan.adapter_sites.items():
             for end, whole in site.shapes(self.key.lora_rank).items():
                 shape: tuple[int, ...] = (max(self.limits.adapters, 1), *whole)
                 shape = site.cuts[end].shape(shape) if end in site.cuts else shape
                 self.adapter_pools[name + end] = self._zeros(shape, self.session.dtype)
-        lead = self._partner if isinstance(self._partner, Executor) else None
-        self.size_pools()
-        if lead and lead.hidden_states:
-            self.hidden_states = lead.hidden_states.for_draft(self.plan.max_tokens)
+        if decoder:
+            self.page_count = decoder.page_count
+        else:
+            self.size_pools()
+        if decoder and decoder.hidden_states:
+            self.hidden_states = decoder.hidden_states.for_draft(self.plan.max_tokens)
         elif width := self._hidden_width:
             pool = self._zeros((1 + self.page_count * self.plan.page_size, width), self.session.dtype)
             self.hidden_states = HiddenStates(pool, self.plan.page_size)
@@ -248,7 +247,7 @@ class Executor(ABC):
     @property
     def _page_bytes(self) -> int:
         """Of one page that is not windowed, with the draft's page of that number and the hidden states."""
-        drafted = self._partner.plan.page_bytes(self.key) if self._partner else 0
+        drafted = self._draft.plan.page_bytes(self.key) if self._draft else 0
         states = self.plan.page_size * self._hidden_width * self.session.dtype.itemsize
         return self.plan.page_bytes(self.key, windowed=False) + drafted + states
 
@@ -256,7 +255,7 @@ class Executor(ABC):
     def _hidden_width(self) -> int:
         """0 unless an MTP layer is there to read them."""
         spec = self.plan.outputs.get(HIDDEN_STATES)
-        return int(spec.shape[1]) if spec and self._partner else 0
+        return int(spec.shape[1]) if spec and self._draft else 0
 
     def _left_by_context(self, budget: float) -> float:
         """A context that was asked for comes first. The model's own is often so long that it would leave nothing."""
@@ -278,7 +277,7 @@ class Executor(ABC):
     @property
     def _draft_bytes(self) -> int:
         """Of the weights that the draft does not share."""
-        if not isinstance(draft := self._partner, Session):
+        if (draft := self._draft) is None:
             return 0
         shared = set(self.plan.weights.values())
         return sum(size for name, size in draft.weight_bytes.items() if draft.plan.weights[name] not in shared)

@@ -80,9 +80,11 @@ class GraphedExecutor(Executor):
 
     session: KernelSession
 
-    def __init__(self, session: KernelSession, limits: Limits, partner: Session | Executor | None = None) -> None:
-        super().__init__(session, limits, partner)
-        pools = self.allocate_pools() | self.allocate_states()
+    def __init__(
+        self, session: KernelSession, limits: Limits, draft: Session | None = None, decoder: Executor | None = None
+    ) -> None:
+        super().__init__(session, limits, draft)
+        pools = self.allocate_pools(decoder) | self.allocate_states()
         session.attach_state(pools | self.adapter_pools)
         self._shapes = self._graph_shapes()
         table_width = pages_for(self.artifact.manifest.dimensions.context, self.plan.page_size)

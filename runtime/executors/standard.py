@@ -26,12 +26,14 @@ _WINDOW_SLOTS = "window_slots"  # likewise, in the windowed pools
 class StandardExecutor(Executor):
     """Runs a batch in groups of like shapes, and writes each group's new keys, values and states to the pools."""
 
-    def __init__(self, session: Session, limits: Limits, partner: Session | Executor | None = None) -> None:
-        super().__init__(session, limits, partner)
+    def __init__(
+        self, session: Session, limits: Limits, draft: Session | None = None, decoder: Executor | None = None
+    ) -> None:
+        super().__init__(session, limits, draft)
         self.costs = RunCosts.of(self.artifact, self.key)
         allowance = min(_RUN_BYTES, int(_RUN_SHARE * session.free_bytes()))
         self._allowance = session.group.minimum(allowance) if session.group else allowance
-        self.pools = self.allocate_pools()
+        self.pools = self.allocate_pools(decoder)
         self.states = self.allocate_states()
         self.run_limit = RunLimit(self.costs, self._run_bytes(self.context), self.plan.profiles)
 

@@ -128,7 +128,7 @@ class SizedOnly(Executor):
         self.session = types.SimpleNamespace(group=None, free_bytes=lambda: free_bytes, dtype=torch.float16)
         dimensions = types.SimpleNamespace(context=context)
         self.artifact = types.SimpleNamespace(manifest=types.SimpleNamespace(dimensions=dimensions))
-        self._partner = None
+        self._draft = None
         self.size_pools()
 
     def _forward(self, batch):

@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from lmkiln.artifacts import serde
 from lmkiln.artifacts.adapter_slots import MAX_ADAPTERS, most_tiles
+from lmkiln.artifacts.formats.int4 import Int4
+from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.artifacts.plans import (
     ADAPTER_SLOTS,
     ADAPTER_TILES,
@@ -28,13 +30,7 @@ from lmkiln.compiler.backends.cuda.lowering import (
     check_kernel_limits,
 )
 from lmkiln.compiler.backends.onnx.lowering import MAX_SQUARES, StandardLowering
-from lmkiln.compiler.backends.tensorrt.lowering import (
-    WINDOW_PAGES,
-    PluginFreeLowering,
-    PluginLowering,
-    TuringLowering,
-    stays_packed,
-)
+from lmkiln.compiler.backends.tensorrt.lowering import WINDOW_PAGES, PluginFreeLowering, PluginLowering, TuringLowering
 from lmkiln.compiler.backends.tensorrt.profiles import profiles_for
 from lmkiln.compiler.ir.graph import IR_VERSION, name_of, nodes_of, shape_of
 from lmkiln.compiler.ir.ops.adapters import AdaptedLinear
@@ -196,7 +192,7 @@ BACKEND = Backend(
 PLUGIN_FREE_BACKEND = Backend(
     check=_check_without_plugins,
     lower=_lower_without_plugins,
-    packs=lambda key, format: key.arch != "sm_75" and stays_packed(format),
+    packs=lambda key, format: key.arch != "sm_75" and isinstance(format, Int4 | Int8),
     tools=lambda key: [str(_library(key))],
     embeds_weights=True,
 )

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 
 from lmkiln.artifacts.formats import LAYOUTS
-from lmkiln.artifacts.formats.base import WeightFormat
 from lmkiln.artifacts.formats.int4 import Int4
 from lmkiln.artifacts.formats.int8 import Int8
 from lmkiln.artifacts.plans import IN_PLACE, WINDOW_TABLE, Binding, PlanKey
@@ -132,11 +131,6 @@ class PluginLowering(StandardLowering):
         return shapes_alone, self.kernels.operands(node)
 
 
-def stays_packed(format: WeightFormat) -> bool:
-    """Without plugins. With INT4 in groups of 64, TensorRT-RTX 1.6 gives SmolLM2-135M wrong logits."""
-    return isinstance(format, Int8) or (isinstance(format, Int4) and format.group_size >= 128)
-
-
 class PluginFreeLowering(StandardLowering):
     """Lowers to standard layers. Weights are constants, so the engine needs nothing of ours."""
 
@@ -171,8 +165,6 @@ class PluginFreeLowering(StandardLowering):
         """TensorRT's INT4 has no zero points, and (code - zero) = (code - 8) + (8 - zero). The last is per group."""
         if not isinstance(kind := op_of(node), Linear) or not isinstance(kind.format, Int4):
             return None
-        if not stays_packed(kind.format):
-            return [self.dequantised_linear(kind, inputs_of(node))]
         x, codes, scales, zeros, *bias = inputs_of(node)
         op, x, size = self.op, self.value(x), kind.format.group_size
         signed = self.weight(name_of(codes), Binding("signed_codes", (name_of(codes),)))
@@ -180,7 +172,8 @@ class PluginFreeLowering(StandardLowering):
         offsets = self.weight(name_of(zeros), Binding("signed_offsets", (name_of(scales), name_of(zeros))))
         product = op("MatMul", x, op("DequantizeLinear", signed, steps, axis=0, block_size=size))
         group_sums = op("ReduceSum", op("Reshape", self.widen(x), [0, -1, size]), [-1], keepdims=0)
-        return [self.with_bias(self.narrow(op("Add", self.widen(product), op("MatMul", group_sums, offsets))), bias)]
+        # Not in float32: TensorRT-RTX 1.6 gives wrong values where a SwiGLU reads that sum with no bias between.
+        return [self.with_bias(op("Add", product, self.narrow(op("MatMul", group_sums, offsets))), bias)]
 
 
 class TuringLowering(PluginFreeLowering):

@@ -35,8 +35,7 @@ def build(model, output, arch="sm_86", kv_bits=16, **options):
 @pytest.mark.parametrize("family", models.FAMILIES | models.VARIANTS)
 @builds_quickly
 def test_both_forms_for_every_family(rtx_with_plugins, kept_builder, tmp_path, family, no_plugins):
-    whole_groups = {"intermediate_size": 128} | ({"num_attention_heads": 4} if family == "qwen3" else {})
-    model = models.make_model(tmp_path / "model", family, num_hidden_layers=1, **whole_groups)
+    model = models.make_model(tmp_path / "model", family, num_hidden_layers=1, intermediate_size=128)
     cards = CARDS if family == "qwen3" else ["sm_86"]  # Qwen3 has the most ops
     artifact = Artifact(build(model, tmp_path / "out", arch=cards, no_plugins=no_plugins, **QUICK_AWQ))
     assert [plan.key.arch for plan in artifact.manifest.plans] == cards
@@ -49,14 +48,6 @@ def test_both_forms_for_every_family(rtx_with_plugins, kept_builder, tmp_path, f
         # Each plugin wrote its field into the engine, and the other form holds nothing of ours.
         assert artifact.read(plan.key.path("model.engine")).count(b'"input_types"') >= sum(ours.values())
         assert (b'"input_types"' in artifact.read(plan.key.path("model.engine"))) != no_plugins
-
-
-@builds_quickly
-def test_small_int4_groups_are_dequantised_without_plugins(rtx_with_plugins, tmp_path, caplog):
-    model = checkpoints.make_quantised(tmp_path / "model", "awq", group_size=64, num_hidden_layers=1)
-    [plan] = Artifact(build(model, tmp_path / "out", no_plugins=True)).manifest.plans
-    assert "DequantizeLinear" not in plan.ops
-    assert "so it holds those weights in float16" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -177,11 +177,21 @@ def test_the_plugin_free_engine_end_to_end(checkpoint, tmp_path, monkeypatch, fa
 
 
 @pytest.mark.gpu
-def test_the_plugin_free_engine_with_int4_layers_at_real_widths(tmp_path, monkeypatch):
-    """Only groups of 128 stay in INT4. Narrow models hid a fault in smaller ones."""
+@pytest.mark.parametrize(
+    ("family", "hidden", "intermediate", "quant", "dtype"),
+    [
+        ("llama", 576, 1536, "awq", "float16"),  # in groups of 64
+        ("qwen2", 896, 4864, "awq", "bfloat16"),
+        ("gemma3_text", 640, 2048, "awq", "float16"),
+        ("llama", 576, 1536, "smoothquant", "float16"),
+    ],
+)
+def test_the_plugin_free_engine_at_real_widths(tmp_path, monkeypatch, family, hidden, intermediate, quant, dtype):
+    """With no bias in the MLP, as in real models. One there keeps TensorRT from a fusion that it gets wrong."""
     use_a_library_that_runs_here(monkeypatch)
-    source = models.make_model(tmp_path / "model", "llama", hidden_size=896, intermediate_size=4864, head_dim=64)
-    check_parity(source, tmp_path / "out", "awq", "float16", target="tensorrt", no_plugins=True)
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "head_dim": 64}
+    source = models.make_model(tmp_path / "model", family, mlp_bias=False, **sizes)
+    check_parity(source, tmp_path / "out", quant, dtype, target="tensorrt", no_plugins=True)
 
 
 @pytest.mark.gpu
