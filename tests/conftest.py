@@ -38,6 +38,15 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def returned_gpu_memory(request):
+    """Other workers share the card, and torch would keep each one's peak."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("LMKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
 
