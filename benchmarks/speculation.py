@@ -6,6 +6,7 @@ python -m benchmarks.speculation ARTIFACT --text    on real weights, with the ar
 
 import argparse
 import dataclasses
+import gc
 import inspect
 import json
 import random
@@ -93,6 +94,7 @@ def tokens_per_s(model: LoadedModel, loop: Loop, clients: int) -> float:
 
 def simulate(artifact: Path) -> None:
     model = load_model(artifact)
+    gc.freeze()  # as the server does
     for context in (512, 16_000):
         plain, four, eight = (step_ms(model, context, tokens) for tokens in (1, 4, 8))
         report(context=context, step_ms=plain, verifying_4=four / plain, verifying_8=eight / plain)

@@ -290,8 +290,11 @@ def test_ngram_drafts_what_followed_the_longest_match(tokens, grade, draft):
     assert (proposer.confidence(request), proposer.propose([request], [3])) == (grade, [draft])
 
 
-def simulated_speed(sequences, right, row_cost, steps=6000):
-    """Of `auto`, over the plain speed, where each drafted row adds that share to a step. `right` takes the step."""
+def simulated_speed(sequences, right, row_cost, steps=6000, stall=0):
+    """Of `auto`, over the plain speed, where each drafted row adds that share to a step. `right` takes the step.
+
+    The first verifying step takes `stall` steps longer.
+    """
     policy, chance, tokens, seconds = Policy(), random.Random(0), 0, 0.0
     for step in range(steps):
         depth = policy.depth(sequences, {0: sequences}, 256 - sequences)
@@ -300,6 +303,7 @@ def simulated_speed(sequences, right, row_cost, steps=6000):
         ]
         cost = 1 + 0.2 * bool(depth) + row_cost * depth * sequences
         if depth:
+            cost, stall = cost + stall, 0
             policy.note_verified(sequences, depth, [(0, depth, count) for count in accepted], cost, is_typical=True)
         else:
             policy.note_plain(sequences, cost)
@@ -312,6 +316,7 @@ def simulated_speed(sequences, right, row_cost, steps=6000):
     [
         (1, lambda step: 0, 0.02, 0.98),
         (1, lambda step: 0, 0.5, 0.98),  # as on a CPU
+        (1, lambda step: 0, 10, 0.98),  # as slow as a stall, but every time
         (32, lambda step: 0.7, 0.03, 0.98),  # right, but under load
         (1, lambda step: 0.7, 0.02, 2.15),  # a fixed depth gives 2.35 at best
         (1, lambda step: 0.9 * (step // 1000 % 2), 0.02, 1.9),
@@ -319,6 +324,12 @@ def simulated_speed(sequences, right, row_cost, steps=6000):
 )
 def test_auto_gains_what_there_is_to_gain_and_otherwise_loses_little(sequences, right, row_cost, least):
     assert simulated_speed(sequences, right, row_cost) > least
+
+
+@pytest.mark.parametrize("sequences", [1, 8])
+def test_one_pause_of_the_host_costs_auto_only_that_pause(sequences):
+    steady, stalled = (simulated_speed(sequences, lambda step: 0.7, 0.01, stall=stall) for stall in (0, 60))
+    assert stalled > 0.97 * steady > 1.5
 
 
 @pytest.mark.real_model

@@ -16,6 +16,7 @@ _CREDIT_STEPS = 4  # plain ones' time, that gains may save up. So one miss does 
 _MEMORY = 0.97  # what is left of a grade's counts, after each further draft of that grade
 _TIMINGS, _FEWEST_TIMINGS = 5, 3  # whose median is a kind of step's time
 _DECISION_STEPS = 8  # that a decision stands for
+_STALL_STEPS = 10  # plain ones' time. A lone verifying step that takes longer was held up by the host
 _RETIMED_AFTER = 1024  # verifying steps, since contexts grow
 # A verifying step that has not been timed is taken to cost a plain one, and these shares of it more.
 _GUESSED_COST, _GUESSED_ROW_COST = 0.1, 0.01
@@ -60,6 +61,7 @@ class Policy:
         self._debt = 0.0  # seconds
         self._decisions: dict[object, int] = {}  # the device idles while a verifying step is planned, so they are kept
         self._steps = 0
+        self._was_slow = False  # the last verifying step
 
     @property
     def may_try(self) -> bool:
@@ -108,6 +110,8 @@ class Policy:
             seen.right = _MEMORY * seen.right + accepted
             seen.tried = _MEMORY * seen.tried + min(accepted + 1, drafted)
             gained, count = gained + accepted, count + 1
+        if is_typical and self._is_stall(seconds, times):
+            return
         if times.plain:
             plain = statistics.median(times.plain)
             self._debt = max(self._debt + seconds - plain * (1 + gained / sequences), -_CREDIT_STEPS * plain)
@@ -119,6 +123,12 @@ class Policy:
         if times.verified == _RETIMED_AFTER:
             del self._times[_rounded(sequences)]
         self._count_step()
+
+    def _is_stall(self, seconds: float, times: _Times) -> bool:
+        """As a debt, one pause of the host would stop the trials for a hundred times as long. Two in a row count."""
+        is_slow = bool(times.plain) and seconds > _STALL_STEPS * statistics.median(times.plain)
+        is_lone, self._was_slow = is_slow and not self._was_slow, is_slow
+        return is_lone
 
     def _count_step(self) -> None:
         self._steps += 1
