@@ -27,8 +27,10 @@ def worker_pools():
 
 
 @pytest.fixture
-def kept_ranks(worker_pools, monkeypatch):
-    monkeypatch.setattr(startup, "start_workers", worker_pools)
+def kept_ranks(request, worker_pools, monkeypatch):
+    """Not on a GPU, where the idle ranks of a dozen pytest workers would hold half of the card's memory."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(startup, "start_workers", worker_pools)
 
 
 @pytest.fixture

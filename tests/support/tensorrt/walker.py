@@ -42,7 +42,9 @@ STANDARD_OPS = {
     "Pow": torch.pow,
     "Sqrt": torch.sqrt,
     "Sigmoid": torch.sigmoid,
-    "Gather": lambda table, rows, axis=0: table.index_select(axis, rows.flatten()).unflatten(axis, rows.shape),
+    "Gather": lambda table, rows, axis=0: table.index_select(axis, rows.to(table.device).flatten()).unflatten(
+        axis, rows.shape
+    ),
     "Cast": lambda x, to: x.to(to_torch_dtype(ir.DataType(to))),
     "Gemm": lambda x, weight, bias=None, *, transB: F.linear(x, weight if transB else weight.T, bias),
     "ReduceMean": lambda x, axes: x.mean(axes.tolist(), keepdim=True),
