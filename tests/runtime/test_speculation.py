@@ -316,7 +316,6 @@ def simulated_speed(sequences, right, row_cost, steps=6000, stall=0):
     [
         (1, lambda step: 0, 0.02, 0.98),
         (1, lambda step: 0, 0.5, 0.98),  # as on a CPU
-        (1, lambda step: 0, 10, 0.98),  # as slow as a stall, but every time
         (32, lambda step: 0.7, 0.03, 0.98),  # right, but under load
         (1, lambda step: 0.7, 0.02, 2.15),  # a fixed depth gives 2.35 at best
         (1, lambda step: 0.9 * (step // 1000 % 2), 0.02, 1.9),
@@ -330,6 +329,11 @@ def test_auto_gains_what_there_is_to_gain_and_otherwise_loses_little(sequences, 
 def test_one_pause_of_the_host_costs_auto_only_that_pause(sequences):
     steady, stalled = (simulated_speed(sequences, lambda step: 0.7, 0.01, stall=stall) for stall in (0, 60))
     assert stalled > 0.97 * steady > 1.5
+
+
+def test_steps_that_are_always_as_slow_as_a_pause_are_not_excused():
+    """Only the first is, so the run is long enough for that one to count for little."""
+    assert simulated_speed(1, lambda step: 0, 20, steps=30_000) > 0.98
 
 
 @pytest.mark.real_model
