@@ -325,9 +325,9 @@ def test_auto_gains_what_there_is_to_gain_and_otherwise_loses_little(sequences, 
     assert simulated_speed(sequences, right, row_cost) > least
 
 
-@pytest.mark.parametrize("sequences", [1, 8])
-def test_one_pause_of_the_host_costs_auto_only_that_pause(sequences):
-    steady, stalled = (simulated_speed(sequences, lambda step: 0.7, 0.01, stall=stall) for stall in (0, 60))
+@pytest.mark.parametrize(("sequences", "pause"), [(1, 60), (8, 60), (8, 6)])
+def test_one_pause_of_the_host_costs_auto_only_that_pause(sequences, pause):
+    steady, stalled = (simulated_speed(sequences, lambda step: 0.7, 0.01, stall=stall) for stall in (0, pause))
     assert stalled > 0.97 * steady > 1.5
 
 

@@ -16,7 +16,7 @@ _CREDIT_STEPS = 4  # plain ones' time, that gains may save up. So one miss does 
 _MEMORY = 0.97  # what is left of a grade's counts, after each further draft of that grade
 _TIMINGS, _FEWEST_TIMINGS = 5, 3  # whose median is a kind of step's time
 _DECISION_STEPS = 8  # that a decision stands for
-_STALL_STEPS = 10  # plain ones' time. A lone verifying step that takes longer was held up by the host
+_STALL = 2  # times its expected cost. A lone verifying step that takes longer was held up by the host
 _RETIMED_AFTER = 1024  # verifying steps, since contexts grow
 # A verifying step that has not been timed is taken to cost a plain one, and these shares of it more.
 _GUESSED_COST, _GUESSED_ROW_COST = 0.1, 0.01
@@ -46,6 +46,12 @@ class _Times:
         default_factory=lambda: defaultdict(lambda: deque(maxlen=_TIMINGS))
     )
     verified: int = 0
+
+    def cost(self, sequences: int, depth: int, drafts: int) -> float:
+        """Of a verifying step, in plain ones."""
+        if timed := self.verifying.get(_kind(sequences, depth, drafts)):
+            return statistics.median_low(timed) / statistics.median(self.plain)
+        return 1 + _GUESSED_COST + _GUESSED_ROW_COST * depth * drafts
 
 
 class Policy:
@@ -83,16 +89,11 @@ class Policy:
 
     def _best_depth(self, sequences: int, grades: Mapping[int, int], spare_rows: int) -> int:
         times, drafts = self._times_of(sequences), sum(grades.values())
-        plain, best = statistics.median(times.plain), (0.0 if self.may_try else _WORTHWHILE, 0)
+        best = (0.0 if self.may_try else _WORTHWHILE, 0)
         for depth in itertools.takewhile(lambda depth: depth * drafts <= spare_rows, _DEPTHS):
-            if timed := times.verifying.get(_kind(sequences, depth, drafts)):
-                cost = statistics.median_low(timed) / plain
-            elif self.may_try:
-                cost = 1 + _GUESSED_COST + _GUESSED_ROW_COST * depth * drafts
-            else:
-                continue
-            accepted = sum(count * self._acceptance[grade].expected(depth) for grade, count in grades.items())
-            best = max(best, ((1 + accepted / sequences) / cost, depth))
+            if self.may_try or _kind(sequences, depth, drafts) in times.verifying:
+                accepted = sum(count * self._acceptance[grade].expected(depth) for grade, count in grades.items())
+                best = max(best, ((1 + accepted / sequences) / times.cost(sequences, depth, drafts), depth))
         return best[1]
 
     def note_plain(self, sequences: int, seconds: float) -> None:
@@ -110,10 +111,10 @@ class Policy:
             seen.right = _MEMORY * seen.right + accepted
             seen.tried = _MEMORY * seen.tried + min(accepted + 1, drafted)
             gained, count = gained + accepted, count + 1
-        if is_typical and self._is_stall(seconds, times):
-            return
         if times.plain:
             plain = statistics.median(times.plain)
+            if is_typical and self._is_stall(seconds / plain / times.cost(sequences, depth, count)):
+                return
             self._debt = max(self._debt + seconds - plain * (1 + gained / sequences), -_CREDIT_STEPS * plain)
         if is_typical:
             (timed := times.verifying[_kind(sequences, depth, count)]).append(seconds)
@@ -124,11 +125,10 @@ class Policy:
             del self._times[_rounded(sequences)]
         self._count_step()
 
-    def _is_stall(self, seconds: float, times: _Times) -> bool:
+    def _is_stall(self, over_expected: float) -> bool:
         """As a debt, one pause of the host would stop the trials for a hundred times as long. Two in a row count."""
-        is_slow = bool(times.plain) and seconds > _STALL_STEPS * statistics.median(times.plain)
-        is_lone, self._was_slow = is_slow and not self._was_slow, is_slow
-        return is_lone
+        was_slow, self._was_slow = self._was_slow, over_expected > _STALL
+        return self._was_slow and not was_slow
 
     def _count_step(self) -> None:
         self._steps += 1
