@@ -137,8 +137,8 @@ def _one_block_per_sm(architecture: Architecture, shape: GemmShape, rows: int) -
     teams = min(warps // team_warps, shape.chunks, architecture.shared_bytes // config.shared_bytes(shape))
     config = replace(config, teams=max(teams, 1), stages=4)
     if config.by_columns and architecture.has_dependent_launch and share <= 3:
-        # The registers serve as a stage. A narrow block can then do with less, and leave room for other kernels'.
-        if not _is_small(shape):  # two of its own on one SM would take twice as long, so it keeps over half
+        # Registers hold one chunk, so a narrow block needs fewer stages, and other kernels can share its SM.
+        if not _is_small(shape):  # three stages keep a second block of this GEMM off that SM
             return replace(config, stages=3)
         return replace(config, stages=2, blocks_per_sm=2) if share <= 2 else replace(config, stages=1)
     return config

@@ -73,5 +73,6 @@ def test_the_table_shows_a_planted_fault_and_a_crash_beside_what_passes(lmkiln_c
 def test_everything_passes_on_a_gpu(lmkiln_cli):
     status, out, _ = lmkiln_cli("doctor", "--self-test", "--json")
     outcomes = json.loads(out)["self_test"]
-    assert status == 0, "\n".join(str(outcome) for outcome in outcomes if outcome["status"] == "failed")
+    failed = [outcome for outcome in outcomes if outcome["status"] == "failed"]
+    assert (status, failed) == (0, []), "\n".join(map(str, failed))
     assert any(outcome["target"] == "cuda" and outcome["case"] for outcome in outcomes)

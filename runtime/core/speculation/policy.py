@@ -48,7 +48,7 @@ class _Times:
     verified: int = 0
 
     def cost(self, sequences: int, depth: int, drafts: int) -> float:
-        """Of a verifying step, in plain ones."""
+        """The expected time of a verifying step, as a multiple of a plain step's. It is a guess until one is timed."""
         if timed := self.verifying.get(_kind(sequences, depth, drafts)):
             return statistics.median_low(timed) / statistics.median(self.plain)
         return 1 + _GUESSED_COST + _GUESSED_ROW_COST * depth * drafts
@@ -67,7 +67,7 @@ class Policy:
         self._debt = 0.0  # seconds
         self._decisions: dict[object, int] = {}  # the device idles while a verifying step is planned, so they are kept
         self._steps = 0
-        self._was_slow = False  # the last verifying step
+        self._was_slow = False  # whether the last verifying step was
 
     @property
     def may_try(self) -> bool:
@@ -126,7 +126,10 @@ class Policy:
         self._count_step()
 
     def _is_stall(self, over_expected: float) -> bool:
-        """As a debt, one pause of the host would stop the trials for a hundred times as long. Two in a row count."""
+        """Whether this verifying step is a lone slow one, as after a garbage collection, and so is to be ignored.
+
+        Counted as debt, such a pause would stop drafting for a hundred times its length.
+        """
         was_slow, self._was_slow = self._was_slow, over_expected > _STALL
         return self._was_slow and not was_slow
 
