@@ -331,6 +331,16 @@ def test_one_pause_of_the_host_costs_auto_only_that_pause(sequences, pause):
     assert stalled > 0.97 * steady > 1.5
 
 
+def test_a_depth_is_given_up_after_two_slow_steps_and_not_after_one():
+    policy, depths = Policy(), []
+    for _ in range(3):
+        policy.note_plain(1, 1.0)
+    for _ in range(3):
+        depths.append(depth := policy.depth(1, {0: 1}, 255))
+        policy.note_verified(1, depth, [(0, depth, 1)], 1.9, is_typical=True)
+    assert depths[0] == depths[1] != depths[2]
+
+
 def test_steps_that_are_always_as_slow_as_a_pause_are_not_excused():
     """Only the first is, so the run is long enough for that one to count for little."""
     assert simulated_speed(1, lambda step: 0, 20, steps=30_000) > 0.98

@@ -15,10 +15,11 @@ _TRIAL_SHARE = 0.01  # of the time, that it may lose on drafts that are not expe
 _CREDIT_STEPS = 4  # plain ones' time, that gains may save up. So one miss does not end a run of hits
 _MEMORY = 0.97  # what is left of a grade's counts, after each further draft of that grade
 _TIMINGS, _FEWEST_TIMINGS = 5, 3  # whose median is a kind of step's time
+_FEWEST_TRIALS = 2  # of a kind of verifying step. One slow timing would rule it out, and so never be corrected
 _DECISION_STEPS = 8  # that a decision stands for
 _STALL = 2  # times its expected cost. A lone verifying step that takes longer was held up by the host
 _RETIMED_AFTER = 1024  # verifying steps, since contexts grow
-# A verifying step that has not been timed is taken to cost a plain one, and these shares of it more.
+# A verifying step whose time is not known is taken to cost a plain one, and these shares of it more.
 _GUESSED_COST, _GUESSED_ROW_COST = 0.1, 0.01
 
 
@@ -47,9 +48,13 @@ class _Times:
     )
     verified: int = 0
 
+    def knows(self, sequences: int, depth: int, drafts: int) -> bool:
+        return len(self.verifying.get(_kind(sequences, depth, drafts), ())) >= _FEWEST_TRIALS
+
     def cost(self, sequences: int, depth: int, drafts: int) -> float:
-        """The expected time of a verifying step, as a multiple of a plain step's. It is a guess until one is timed."""
-        if timed := self.verifying.get(_kind(sequences, depth, drafts)):
+        """The expected time of a verifying step, as a multiple of a plain step's. It is a guess until it is known."""
+        if self.knows(sequences, depth, drafts):
+            timed = self.verifying[_kind(sequences, depth, drafts)]
             return statistics.median_low(timed) / statistics.median(self.plain)
         return 1 + _GUESSED_COST + _GUESSED_ROW_COST * depth * drafts
 
@@ -91,7 +96,7 @@ class Policy:
         times, drafts = self._times_of(sequences), sum(grades.values())
         best = (0.0 if self.may_try else _WORTHWHILE, 0)
         for depth in itertools.takewhile(lambda depth: depth * drafts <= spare_rows, _DEPTHS):
-            if self.may_try or _kind(sequences, depth, drafts) in times.verifying:
+            if self.may_try or times.knows(sequences, depth, drafts):
                 accepted = sum(count * self._acceptance[grade].expected(depth) for grade, count in grades.items())
                 best = max(best, ((1 + accepted / sequences) / times.cost(sequences, depth, drafts), depth))
         return best[1]
@@ -118,7 +123,7 @@ class Policy:
             self._debt = max(self._debt + seconds - plain * (1 + gained / sequences), -_CREDIT_STEPS * plain)
         if is_typical:
             (timed := times.verifying[_kind(sequences, depth, count)]).append(seconds)
-            if len(timed) == 1:  # in the place of a guess
+            if len(timed) == _FEWEST_TRIALS:  # in the place of a guess
                 self._decisions.clear()
         times.verified += 1
         if times.verified == _RETIMED_AFTER:
