@@ -31,6 +31,8 @@ LayerErrors = dict[str, float]
 LAYER_LIMITS = {16: 0.01, 8: 0.2, 4: 0.6}
 
 MAKERS_INTERNVL = "internvl_chat"  # a layout that transformers lacks, though it has the maths
+# Types whose outer model touches weights that are not loaded then (Gemma 4 in transformers 5.17), so is left out.
+_READ_UNLOADED_WEIGHTS = ("idefics3", "gemma4")
 _BATCH_TOKENS = 2048  # each batch reads all the weights again, and holds its logits
 _PLAIN_TEXT = "  The kiln's 1,250 °C glow:\n\n\tdef fire(pots):\n        return '窑火 🔥'  "
 _CHAT = [
@@ -45,10 +47,7 @@ class DecoderReference:
 
     def __init__(self, source: SourceModel, device: torch.device) -> None:
         values = source.config_json
-        if values.get("model_type") in (
-            MAKERS_INTERNVL,
-            "idefics3",
-        ):  # the second moves its inputs to its unloaded weights
+        if values.get("model_type") in (MAKERS_INTERNVL, *_READ_UNLOADED_WEIGHTS):
             values = decoder_config(Fields(values))
         config = parse_config(values)
         self._config, self._device = config.get_text_config(), device
