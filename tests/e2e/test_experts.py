@@ -3,10 +3,12 @@
 import functools
 import shutil
 
+import onnx_ir
 import pytest
 import torch
 
 import lmkiln
+from lmkiln.artifacts.plans import ONNX_FILE
 from lmkiln.artifacts.probes import row_errors
 from lmkiln.artifacts.reader import Artifact
 from lmkiln.compiler.frontend.checkpoint.hub import ModelFolder
@@ -72,6 +74,14 @@ def test_fp8_blocks_that_no_split_fits(kept_ranks, tmp_path):
 )
 def test_quantised_here(checkpoint, tmp_path, family, quant):
     check_parity(checkpoint(family), tmp_path, quant, "float32", target="onnx")
+
+
+def test_an_idle_experts_rows_are_reduced_over_a_positive_axis(checkpoint, tmp_path):
+    """ONNX Runtime 1.30 gives the wrong shape for a negative axis of an empty tensor. Later releases hide that."""
+    lmkiln.compile(checkpoint("mixtral"), tmp_path, **EXACT | QUICK_AWQ | {"quant": "smoothquant"})
+    [path] = tmp_path.rglob(ONNX_FILE)
+    peaks = [node for node in onnx_ir.load(path).graph if node.op_type == "ReduceMax"]
+    assert {int(node.inputs[1].const_value.numpy()[0]) for node in peaks} == {1}
 
 
 def test_a_width_of_2880_in_half_precision(tmp_path):

@@ -245,7 +245,8 @@ class StandardLowering(ABC):
 
     def _w8a8(self, x: ir.Value, codes: ir.Value, scales: ir.Value) -> ir.Value:
         op = self.op
-        step = op("Div", op("ReduceMax", op("Abs", x), [-1]), op.constant(INT8.largest, FLOAT))
+        # An idle expert has no rows, and ONNX Runtime 1.30 then ignores a negative axis.
+        step = op("Div", op("ReduceMax", op("Abs", x), [1]), op.constant(INT8.largest, FLOAT))
         step = op("Max", step, op.constant(SMALLEST_SCALE, FLOAT))
         return op("Mul", self.int8_product(op("Round", op("Div", x, step)), codes, scales), step)
 
