@@ -31,7 +31,7 @@ LayerErrors = dict[str, float]
 LAYER_LIMITS = {16: 0.01, 8: 0.2, 4: 0.6}
 
 MAKERS_INTERNVL = "internvl_chat"  # a layout that transformers lacks, though it has the maths
-# Types whose outer model touches weights that are not loaded then (Gemma 4 in transformers 5.17), so is left out.
+# Only their decoders are run: the outer model reads weights while they are unloaded (Gemma 4's in transformers 5.17).
 _READ_UNLOADED_WEIGHTS = ("idefics3", "gemma4")
 _BATCH_TOKENS = 2048  # each batch reads all the weights again, and holds its logits
 _PLAIN_TEXT = "  The kiln's 1,250 °C glow:\n\n\tdef fire(pots):\n        return '窑火 🔥'  "
